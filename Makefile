@@ -5,11 +5,11 @@ INHW_LAB_CACHE ?= $(HOME)/.cache/inhw-lab
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env=INHW_LAB_CACHE,INHW_LAB_ACCEL)
 APT := $(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get -q -o Acquire::Retries=5
 # The lab installs its own tools when it first builds its image.
-PACKAGES := python3 python3-venv ca-certificates
+PACKAGES := python3 python3-venv ca-certificates gcc libc6-dev
 LAB_TESTS ?= tests/lab
 export INHW_LAB_CACHE
 
-.PHONY: demo test lint test-unit test-lab deb packages
+.PHONY: demo test lint test-unit test-lab bench deb packages
 .NOTPARALLEL:
 
 demo: packages
@@ -33,13 +33,17 @@ test-lab: .venv/installed
 	$(SUDO) setpriv --pdeathsig TERM tests/lab/build lean > /dev/null 2>&1 & \
 	$(SUDO) $(BIN)/python -B -m pytest -v -p no:cacheprovider --durations=15 $(LAB_TESTS)
 
+# Each exits 1 when it misses a target. docs/performance.md has the method.
+bench: .venv/installed
+	status=0; $(BIN)/python tests/bench/explain || status=1; $(SUDO) tests/bench/scan || status=1; exit $$status
+
 deb:
 	packaging/build-deb
 
 packages:
-	@python3 -c 'import ensurepip, ssl, tomllib' 2> /dev/null || { $(APT) update && $(APT) install -y $(PACKAGES); }
+	@{ python3 -c 'import ensurepip, ssl, tomllib' && echo '#include <stdint.h>' | cc -E -; } > /dev/null 2>&1 || { $(APT) update && $(APT) install -y $(PACKAGES); }
 
-.venv/installed: pyproject.toml | packages
+.venv/installed: pyproject.toml offload_checks/tc/native.c | packages
 	test -x $(BIN)/python || python3 -m venv .venv
 	$(BIN)/python -m pip install -q --retries 10 -e '.[dev]'
 	touch $@

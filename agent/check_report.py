@@ -1,7 +1,6 @@
 """The report of `inhw check`, as text and as JSON. A bundle is replayed through the same functions."""
 
 import re
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
@@ -11,7 +10,7 @@ from agent.port_owners import vms_by_port
 from agent.terminal import table
 from offload_checks.accounting import HOST_ROLES, Paths, PortTraffic
 from offload_checks.assessment import Report
-from offload_checks.flow_report import cause_lines, flow_json, group_json, groups, ranked, summarize
+from offload_checks.flow_report import by_place, cause_lines, flow_json, group_json, groups, ranked, summarize
 from offload_checks.flows import Verdict
 from offload_checks.host import HostState
 
@@ -145,7 +144,7 @@ def _headline(report: Report) -> Iterator[str]:
         yield f"Offload ratio: {percent(packets)} of {_amount(report, packets.total)} {unit}, {period}"
     else:
         yield f"Offload ratio: none, as no VF or tap sent a packet {period}"
-    flows = Counter(verdict.flow.place for verdict in report.verdicts)
+    flows = by_place(report.verdicts)
     partial = " (incomplete)" if {"tc", "datapath_flows"} & report.failures.keys() else ""
     yield f"Flows{partial}: {flows['hardware']:,} in hardware, {flows['software']:,} in software"
 

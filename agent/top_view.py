@@ -1,6 +1,5 @@
 """Lays a report out as one screen of `inhw top`."""
 
-import heapq
 import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -10,6 +9,7 @@ from agent.port_owners import vms_by_port
 from agent.terminal import plain, table
 from offload_checks.accounting import HOST_ROLES, Paths
 from offload_checks.assessment import Report
+from offload_checks.flow_report import by_place, ranked
 from offload_checks.flows import Verdict
 
 RATES = ("RATIO", "HARDWARE/S", "SOFTWARE/S", "UNACCOUNTED/S")
@@ -34,11 +34,11 @@ def screen(report: Report, height: int) -> list[str]:
     by_vm = vm_packets(report)
     vm_rows = [(vm, *_rates(by_vm[vm], seconds)) for vm in _worst_first(by_vm)]
     on_cpu = [verdict for verdict in report.verdicts if verdict.cause and verdict.flow.software_rate]
-    busiest = heapq.nlargest(height, on_cpu, key=lambda verdict: verdict.flow.software_rate or 0)
+    busiest, flows = ranked(on_cpu)[:height], sum(verdict.flow.count for verdict in on_cpu)
     tables = [
         (table(("PORT", "ROLE", "VM", *RATES), port_rows, right=range(3, 7)), len(port_rows)),
         (table(("VM", *RATES), vm_rows, right=range(1, 5)), len(vm_rows)),
-        (table(("SOFTWARE/S", "PORT", "CAUSE", "EVIDENCE"), map(_flow_row, busiest), right=[0]), len(on_cpu)),
+        (table(("SOFTWARE/S", "PORT", "CAUSE", "EVIDENCE"), map(_flow_row, busiest), right=[0]), flows),
     ]
     tables = [(lines, count) for lines, count in tables if count]
 
@@ -52,11 +52,11 @@ def screen(report: Report, height: int) -> list[str]:
 
 def _heading(report: Report) -> list[str]:
     ratio = percent(report.packets)
-    hardware = sum(verdict.flow.place == "hardware" for verdict in report.verdicts)
+    places = by_place(report.verdicts)
     parts = [time.strftime("%T", time.localtime(report.sample.time))]
     if "counters" not in report.failures:
         parts.append("no traffic" if ratio is None else f"offload ratio {ratio}")
-    parts.append(f"{hardware} of {len(report.verdicts)} flows in hardware")
+    parts.append(f"{places['hardware']} of {sum(places.values())} flows in hardware")
     return [
         "   ".join(parts),
         *(f"INCOMPLETE: {message}" for message in failure_messages(report)),

@@ -54,7 +54,7 @@ def assess(before: Sample | None, after: Sample) -> Report:
     if before is not None:
         seconds = after.clock - before.clock
         complete = not {"tc", "datapath_flows"} & before.host.failures.keys()
-        flows = list(with_rates(before.flows, flows, seconds, complete))
+        flows = list(with_rates(after.baseline(before), flows, seconds, complete))
         failures = before.host.failures | failures
     verdicts = diagnose(flows, after.host, list(after.messages or ()))
     tallies = tally_flows(verdicts, rates=before is not None)

@@ -1,7 +1,7 @@
 """The flow part of a report, as text and as JSON. `check` and `explain` print the same."""
 
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -26,11 +26,8 @@ class Group:
     evidence: str  # that of the busiest flow
     packets: int | None
     rate: float | None  # software packets a second
-    verdicts: list[Verdict]  # busiest first
-
-    @property
-    def flows(self) -> int:
-        return len(self.verdicts)
+    verdicts: list[Verdict]  # busiest first, and no crowds
+    flows: int
 
 
 def _cpu_packets(flow: Flow) -> int | None:
@@ -47,8 +44,8 @@ def _load(verdict: Verdict) -> tuple[bool, float, int]:
 
 
 def ranked(verdicts: Iterable[Verdict]) -> list[Verdict]:
-    """Flows with a cause by their load on the CPU, then the others by their traffic."""
-    return sorted(verdicts, key=_load, reverse=True)
+    """Single flows: those with a cause by their load on the CPU, then the others by their traffic."""
+    return sorted((verdict for verdict in verdicts if verdict.flow.count == 1), key=_load, reverse=True)
 
 
 def has_finding(verdicts: Iterable[Verdict]) -> bool:
@@ -58,22 +55,31 @@ def has_finding(verdicts: Iterable[Verdict]) -> bool:
 def groups(verdicts: Iterable[Verdict]) -> list[Group]:
     """Rank by software packets a second, or by packets where there are no rates. Expected traffic comes last."""
     members: defaultdict[tuple[str, Confidence, bool, str], list[Verdict]] = defaultdict(list)
-    for verdict in ranked(verdict for verdict in verdicts if verdict.cause):
+    for verdict in verdicts:
         if cause := verdict.cause:
             members[cause.id, cause.confidence, cause.expected, cause.fix].append(verdict)
     found = []
     for key, each in members.items():
         counts = [count for verdict in each if (count := _cpu_packets(verdict.flow)) is not None]
         rates = [verdict.flow.software_rate for verdict in each if verdict.flow.software_rate is not None]
-        evidence = each[0].cause.evidence if each[0].cause else ""
-        found.append(Group(*key, evidence, sum(counts) if counts else None, sum(rates) if rates else None, each))
+        listed = ranked(each)
+        cause = (listed or each)[0].cause
+        totals = sum(counts) if counts else None, sum(rates) if rates else None
+        flows = sum(verdict.flow.count for verdict in each)
+        found.append(Group(*key, cause.evidence if cause else "", *totals, listed, flows))
     return sorted(found, key=lambda group: (group.expected, -(group.rate or 0), -(group.packets or 0), -group.flows))
 
 
+def by_place(verdicts: Iterable[Verdict]) -> dict[str, int]:
+    counts = {"hardware": 0, "software": 0, "unknown": 0}
+    for verdict in verdicts:
+        counts[verdict.flow.place] += verdict.flow.count
+    return counts
+
+
 def summarize(verdicts: Sequence[Verdict], skipped: int = 0) -> dict[str, Any]:
-    places = Counter(verdict.flow.place for verdict in verdicts)
-    counts = {place: places[place] for place in ("hardware", "software", "unknown")}
-    return {"flows": {"total": len(verdicts), **counts}, "skipped_lines": skipped}
+    counts = by_place(verdicts)
+    return {"flows": {"total": sum(counts.values()), **counts}, "skipped_lines": skipped}
 
 
 def cause_json(cause: Cause | Group) -> dict[str, Any]:

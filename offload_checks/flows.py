@@ -4,8 +4,9 @@ A host holds up to 200,000 of these, so they are msgspec structs, and a match st
 diagnosis needs it. Support bundles store them: a new field needs a default and an old one keeps its name.
 """
 
+from collections import Counter
 from collections.abc import Iterable
-from typing import Literal
+from typing import Literal, TypeVar
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -13,6 +14,7 @@ from msgspec.structs import replace
 Place = Literal["hardware", "software", "unknown"]
 Layer = Literal["tc", "ovs"]
 Confidence = Literal["certain", "likely", "unknown"]
+K = TypeVar("K")
 
 
 class Flow(Struct, frozen=True, gc=False, omit_defaults=True):
@@ -40,6 +42,7 @@ class Flow(Struct, frozen=True, gc=False, omit_defaults=True):
     # Packets a second between two samples. None when there was one sample.
     rate: float | None = None
     software_rate: float | None = None
+    count: int = 1  # above one in a Crowd
 
     @property
     def software_packets(self) -> int | None:
@@ -49,6 +52,12 @@ class Flow(Struct, frozen=True, gc=False, omit_defaults=True):
         if self.hardware_packets is not None:
             return max(self.packets - self.hardware_packets, 0)
         return self.packets if self.place == "software" else None
+
+
+class Crowd(Flow, frozen=True, gc=False):
+    """Filters of one port that share a verdict, with their counters added up. Reports count it, and never list it."""
+
+    grown: int = 0  # packets since the sample before
 
 
 class Cause(Struct, frozen=True, gc=False):
@@ -66,12 +75,25 @@ class Verdict(Struct, frozen=True, gc=False):
     cause: Cause | None  # None for a healthy flow, and for one that could be healthy
 
 
+def headcount(keyed: Iterable[tuple[K, Flow]]) -> Counter[K]:
+    """How many flows have each key, with all who are in a crowd."""
+    counts: Counter[K] = Counter()
+    for key, flow in keyed:
+        counts[key] += flow.count
+    return counts
+
+
 def ufid_from_cookie(cookie: bytes) -> str | None:
     """OVS stores a UFID as four host-order words. Any other length is somebody else's cookie."""
     if len(cookie) != 16:
         return None
     digits = cookie[::-1].hex()
     return f"{digits[24:]}-{digits[16:20]}-{digits[20:24]}-{digits[8:12]}-{digits[12:16]}{digits[:8]}"
+
+
+def cookie_from_ufid(ufid: str) -> bytes:
+    words = bytes.fromhex(ufid.replace("-", ""))
+    return b"".join(words[start : start + 4][::-1] for start in range(0, len(words), 4))
 
 
 def merge(tc_filter: Flow, datapath_flow: Flow) -> Flow:

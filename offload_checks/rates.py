@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
 
-from offload_checks.flows import Flow
+from offload_checks.flows import Crowd, Flow
 
 # Packets that were already queued for the CPU when a filter reached the NIC pass its software copy.
 INSTALL_ALLOWANCE = 8
@@ -15,11 +15,13 @@ Identity = tuple[str | None, int | None]
 
 def by_identity(flows: Iterable[Flow]) -> dict[Identity, Flow]:
     """A UFID alone won't do: a flow that moves between tc and OVS keeps it, and starts counting again."""
-    return {(flow.ufid, flow.handle): flow for flow in flows}
+    return {(flow.ufid, flow.handle): flow for flow in flows if flow.count == 1}
 
 
 def growth(old: Flow | None, new: Flow) -> tuple[int, int]:
     """The packets since `old`, and how many of them show that the flow runs on the CPU."""
+    if isinstance(new, Crowd):
+        return new.grown, new.grown if new.place == "software" else 0
     packets, in_hardware = new.packets or 0, new.hardware_packets or 0
     if old is not None and (new.bytes or 0) < (old.bytes or 0):
         old = None  # it expired and came back

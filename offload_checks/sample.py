@@ -3,6 +3,7 @@
 Support bundles store these, so a new field needs a default and an old one keeps its name.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -60,3 +61,7 @@ class Sample:
     # Only `check --trace` fills these two.
     messages: dict[str, int] | None = None  # how often the kernel gave each refusal
     openflow: dict[str, tuple[str, ...]] = field(default_factory=dict)  # the rules behind a flow, by UFID
+
+    def baseline(self, before: "Sample") -> Iterable[Flow]:
+        """The flows that this sample's counters have grown from."""
+        return before.flows

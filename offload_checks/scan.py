@@ -7,10 +7,12 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import TypeVar
 
+from offload_checks.busy import Filters, outlined
 from offload_checks.counters import read_counters
 from offload_checks.flows import Flow
+from offload_checks.folding import FoldedSample, History
 from offload_checks.host import DatapathPort, HostState, Kernel, Qdisc, Upcalls
-from offload_checks.reconcile import SMALL_HOST, Circumstances, mark_unowned, reconcile, with_tunnel_checksum
+from offload_checks.reconcile import reconcile, with_datapath_flows, with_tunnel_checksum
 from offload_checks.sample import Counters, Sample, Source
 from offload_checks.sources.conntrack import read_conntrack
 from offload_checks.sources.kernel import read_cpus, read_kernel
@@ -18,6 +20,7 @@ from offload_checks.sources.udp_tunnels import read_udp_tunnel_ports
 from offload_checks.sources.vswitchd import Vswitchd
 from offload_checks.tc.dump import read_filters, read_qdiscs
 from offload_checks.tc.hooks import Hook, find_hooks
+from offload_checks.tc.table import Table, grouped
 from ovs_flows import appctl
 from ovs_flows.database import read_switch
 from ovs_flows.errors import OvsError
@@ -27,6 +30,7 @@ from switchdev.inventory import observe
 from switchdev.model import Inventory
 from switchdev.routes import routes_to
 
+SMALL_HOST = 2000  # filters; up to here OVS is asked for the text of each
 _PEER_LIMIT = 1024
 _TUNNEL_DESTINATION = re.compile(r"set\(tunnel\([^()]*?\b(?:ipv6_)?dst=([0-9a-f.:]+)")
 
@@ -38,6 +42,7 @@ def take_sample(
     *,
     timeout: float = 10,
     all_text: bool = False,
+    fold: bool = True,
     retry: bool = True,
     read_inventory: Callable[[], Inventory] | None = None,
 ) -> Sample:
@@ -45,10 +50,11 @@ def take_sample(
 
     With `retry` off, a source that timed out in `previous` is not waited for again.
     On a busy host only flows that need a diagnosis get their match and actions, unless `all_text` is set.
+    With `fold`, filters that share a verdict may come as a crowd, and `previous` must have been folded too.
     """
     earlier = previous.sources if previous and not retry else {}
     hung = {name: source.error for name, source in earlier.items() if source.error and source.seconds >= timeout}
-    scan = _Scan(timeout, hung)
+    scan = _Scan(timeout, hung, previous, fold)
     inventory = scan.read("inventory", read_inventory or observe)
     switch = scan.read("ovsdb", lambda: read_switch(timeout=timeout))
     scan.read("datapath", scan.read_datapath)
@@ -59,17 +65,12 @@ def take_sample(
     cpus = scan.read("cpus", read_cpus) or ()
     clock = time.monotonic()
     scan.read("tc", scan.read_tc)
-    known = Circumstances(
-        previous.flows if previous else None,
-        offloading=switch is None or switch.hw_offload or bool(scan.upcalls and scan.upcalls.tc_flows),
-        datapath_flows=scan.upcalls.flows if scan.upcalls else 0,
-        all_text=all_text,
-        tc_failed="tc" in scan.failures,
-    )
+    offloading = switch is None or switch.hw_offload or bool(scan.upcalls and scan.upcalls.tc_flows)
     if "datapath" in scan.failures:
         scan.fail("datapath_flows", scan.failures["datapath"])
     else:
-        scan.read("datapath_flows", lambda: scan.read_datapath_flows(known))
+        scan.read("datapath_flows", lambda: scan.read_datapath_flows(offloading, all_text))
+    scan.describe_the_rest()
 
     host = _with_surroundings(scan, host)
     host = replace(
@@ -81,15 +82,23 @@ def take_sample(
         vswitchd_pid=scan.pid,
         failures=scan.failures,
     )
-    return Sample(host, scan.flows, counters, scan.sources, time.time(), clock, scan.vswitchd.skipped_lines)
+    sample = Sample(host, scan.flows, counters, scan.sources, time.time(), clock, scan.vswitchd.skipped_lines)
+    if not fold:
+        return sample
+    tables = {(hook.port, hook.egress): each for hook, each in scan.tables.items()}
+    return FoldedSample(**vars(sample), tables=tables, folded_before=scan.history.recalled)
 
 
 class _Scan:
     """What has been read so far. It is kept here so that a source that fails half-way leaves its first half."""
 
-    def __init__(self, timeout: float, given_up: dict[str, str]) -> None:
-        self._given_up = given_up
+    def __init__(self, timeout: float, given_up: dict[str, str], previous: Sample | None, fold: bool) -> None:
+        self._given_up, self._fold = given_up, fold
         self._hooks: list[Hook] = []
+        self._undescribed: dict[Hook, list[Table]] = {}
+        self._in_ovs: list[Flow] = []
+        self.tables: dict[Hook, list[Table]] = {}
+        self.history = History(previous)
         self.vswitchd = Vswitchd(timeout)
         self.sources: dict[str, Source] = {}
         self.failures: dict[str, str] = {}
@@ -130,26 +139,60 @@ class _Scan:
         errors = []
         for hook in self._hooks:
             try:
-                self.flows += read_filters(hook).flows
+                self.tables[hook] = self._undescribed[hook] = read_filters(hook).tables
             except HostError as error:
                 errors.append(error)
         if errors:
             raise errors[0]
 
-    def read_datapath_flows(self, known: Circumstances) -> None:
+    def read_datapath_flows(self, offloading: bool, all_text: bool) -> None:
         # A port that joined or left during the dump has no orphans yet.
         earlier, self.ports = self.ports or (), self.vswitchd.ports()
-        mark_unowned(self.flows, self._owned({port.name for port in (*earlier, *self.ports)}))
+        names = self._owned({port.name for port in (*earlier, *self.ports)})
+        owned = [hook for hook in self.tables if hook.port in names]
+        self._disown(self.tables.keys() - owned)
         if not self.ports:
             return
-        self.flows = reconcile(self.flows, self.vswitchd, self._dump_again, known)
-        if len(self.flows) <= SMALL_HOST and any(port.type in ("gre", "ip6gre") for port in self.ports):
-            self._show_tunnel_checksums()
+        filters = sum(len(table) for hook in owned for table in self.tables[hook])
+        expected = filters + (self.upcalls.flows if self.upcalls else 0)
+        in_ovs = self.vswitchd.dump("ovs", expected)
+        self._in_ovs = outlined(in_ovs, self.history) if self._fold else list(in_ovs)
+        if not offloading and not list(self.vswitchd.dump("tc", expected)):
+            self._disown(owned)
+        elif all_text or not offloading or "tc" in self.failures or 0 < filters <= SMALL_HOST:
+            self._describe_through_ovs(owned, expected)
         if self.vswitchd.skipped_lines:
             raise OvsError(
                 f"{self.vswitchd.skipped_lines} lines of OVS's flow dump could not be read. "
                 "Save `ovs-appctl dpctl/dump-flows -m` and report this as a bug in inhw."
             )
+
+    def describe_the_rest(self) -> None:
+        """The filters that OVS was not asked about, or could not be."""
+        start, filters = time.monotonic(), Filters(self.history, self._fold)
+        in_ovs = grouped((flow.in_port for flow in self._in_ovs), self._in_ovs)
+        for hook, tables in self._undescribed.items():
+            filters.add(hook, tables, in_ovs.get(hook.port, ()))
+        self.flows = with_datapath_flows(self.flows + filters.finish(), self._in_ovs)
+        seconds = self.sources["tc"].seconds + time.monotonic() - start
+        if error := self.failures.get("tc") or next(map(str, filters.errors), None):
+            self.fail("tc", error, seconds)
+        else:
+            self.sources["tc"] = Source(seconds)
+
+    def _disown(self, hooks: Iterable[Hook]) -> None:
+        for hook in hooks:
+            self._undescribed[hook] = [table.having(orphaned=True) for table in self.tables[hook]]
+
+    def _describe_through_ovs(self, hooks: list[Hook], expected: int) -> None:
+        filters = {hook: [flow for table in self.tables[hook] for flow in table.flows()] for hook in hooks}
+        every = [flow for flows in filters.values() for flow in flows]
+        self.flows = reconcile(every, lambda: list(self.vswitchd.dump("tc", expected)), self._dump_again)
+        for hook, flows in filters.items():
+            del self._undescribed[hook]
+            self.history.recall(hook, flows)
+        if len(self.flows) <= SMALL_HOST and any(port.type in ("gre", "ip6gre") for port in self.ports or ()):
+            self._show_tunnel_checksums()
 
     def _owned(self, ports: set[str]) -> set[str | None]:
         """OVS owns a shared block when it has any of the block's devices."""

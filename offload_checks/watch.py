@@ -17,29 +17,31 @@ from switchdev.errors import HostError
 _DETRACED = 50  # flows
 
 
-def watch(interval: float, trace_seconds: float | None) -> Report:
+def watch(interval: float, trace_seconds: float | None, fold: bool) -> Report:
     trace.sweep()
     if trace_seconds is None:
-        return assess(*take_samples(interval))
+        return assess(*take_samples(interval, fold=fold))
     with ExitStack() as stack:
         try:
             tracer = stack.enter_context(trace.tracing())
         except HostError as error:
-            before, after = take_samples(interval)
+            before, after = take_samples(interval, fold=fold)
             return assess(before, _failed(after, "trace", str(error)))
         # The samples come last, so that the flows that were refused are in them.
         tracer.listen(max(trace_seconds - interval, 0))
-        before, after = take_samples(interval, tracer.listen)
+        before, after = take_samples(interval, tracer.listen, fold=fold)
         tracer.listen(0)
     return _with_openflow(assess(before, replace(after, messages=dict(tracer.messages.most_common()))))
 
 
-def take_samples(interval: float, wait: Callable[[float], None] = time.sleep) -> tuple[Sample | None, Sample]:
-    first = take_sample()
+def take_samples(
+    interval: float, wait: Callable[[float], None] = time.sleep, *, fold: bool = True
+) -> tuple[Sample | None, Sample]:
+    first = take_sample(fold=fold)
     if not interval:
         return None, first
     wait(max(first.clock + interval - time.monotonic(), 0))
-    return first, take_sample(first, retry=False)
+    return first, take_sample(first, retry=False, fold=fold)
 
 
 def _failed(sample: Sample, source: str, message: str) -> Sample:

@@ -1,5 +1,7 @@
 """ovs-vswitchd's control socket: what `ovs-appctl` talks to."""
 
+from collections.abc import Iterator
+
 from ovs_flows.errors import OvsUnavailable
 from ovs_flows.rpc import START_HINT, Connection, run_directory, unavailable
 
@@ -17,5 +19,10 @@ def vswitchd_pid() -> int:
 
 
 def call(command: str, *arguments: str, timeout: float = 10) -> str:
+    return "".join(stream(command, *arguments, timeout=timeout))
+
+
+def stream(command: str, *arguments: str, timeout: float = 10) -> Iterator[str]:
+    """The answer in runs of whole lines."""
     with Connection(DAEMON, run_directory() / f"{DAEMON}.{vswitchd_pid()}.ctl", timeout) as connection:
-        return str(connection.request(command, list(arguments)) or "")
+        yield from connection.request_text(command, list(arguments))

@@ -6,9 +6,11 @@ time, which takes minutes for a full flow dump, and its calls wait for ever on a
 
 import json
 import os
+import re
 import socket
 import time
 from collections import deque
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
 
@@ -19,6 +21,7 @@ Message = dict[str, Any]
 PACKAGED_RUN_DIRECTORY = Path("/run/openvswitch")
 SOURCE_BUILD_RUN_DIRECTORY = Path("/usr/local/var/run/openvswitch")
 START_HINT = "Install Open vSwitch and start it: systemctl start openvswitch-switch (openvswitch on RHEL)."
+_TEXT_RESULT = re.compile(rb'\s*\{(?:\s*"(?:id|error)":\s*\w+,)*\s*"result":\s*"')
 
 
 def run_directory() -> Path:
@@ -70,15 +73,50 @@ class Connection:
 
     def request(self, method: str, params: list[Any]) -> Any:
         """Return the call's result. Notifications that arrive meanwhile are kept for `notifications`."""
+        for _ in self._exchange(method, params):
+            pass
+        return self._result(method)
+
+    def request_text(self, method: str, params: list[Any]) -> Iterator[str]:
+        """Give a result that is text in runs of whole lines, as it arrives: a flow dump can be 100 MB."""
+        for _ in self._exchange(method, params):
+            if lines := self._cut_lines():
+                yield lines
+        yield str(self._result(method) or "")
+
+    def _exchange(self, method: str, params: list[Any]) -> Iterator[None]:
+        """Send a request, and pause after each read until the reply is whole."""
         deadline = time.monotonic() + self._timeout
         self._last_id += 1
         try:
             self._send({"id": self._last_id, "method": method, "params": params})
-            while not (replies := [message for message in self._inbox if message.get("id") == self._last_id]):
+            while self._reply() is None:
                 self._receive(deadline)
+                yield
         except OSError as error:
             raise unavailable(self._daemon, self._path, error) from error
-        reply = replies[0]
+
+    def _reply(self) -> Message | None:
+        return next((message for message in self._inbox if message.get("id") == self._last_id), None)
+
+    def _cut_lines(self) -> str:
+        """Take the whole lines off the front of a result that is still arriving. What stays is valid JSON again."""
+        buffer = self._unparsed
+        opening = _TEXT_RESULT.match(buffer)
+        end = buffer.rfind(b"\\n") + 2
+        while end > 2 and buffer[end - 3] == ord("\\"):  # it may be an escaped backslash, and then an n
+            end = buffer.rfind(b"\\n", 0, end - 2) + 2
+        if opening is None or end <= opening.end():
+            return ""
+        try:
+            lines: str = json.loads(f'"{buffer[opening.end() : end].decode(errors="replace")}"')
+        except ValueError:
+            return ""  # the result has ended, and that line break is in what follows it
+        del buffer[opening.end() : end]
+        return lines
+
+    def _result(self, method: str) -> Any:
+        reply = self._reply() or {}
         self._inbox.remove(reply)
         if reply.get("error") is not None:
             raise OvsError(f"{self._daemon} refused {method}: {' '.join(str(reply['error']).split())}")

@@ -19,7 +19,7 @@ ROUTE, NETFILTER, GENERIC = 0, 12, 16
 _LENGTH_AND_TYPE = struct.Struct("=IH")
 _ATTRIBUTE = struct.Struct("=HH")
 _TYPE_MASK = 0x3FFF
-_ERROR, _DONE, _FIRST_FAMILY_TYPE = 2, 3, 16
+_NOOP, _ERROR, _DONE, _FIRST_FAMILY_TYPE = 1, 2, 3, 16
 _REQUEST, _ACK, _DUMP = 0x1, 0x4, 0x300
 _SOL_NETLINK, _CAP_ACK, _EXT_ACK = 270, 10, 11
 _ERROR_TEXT = 1
@@ -102,25 +102,32 @@ def split(buffer: bytes) -> tuple[list[bytes], bool]:
     return messages, False
 
 
-def ask(protocol: int, kind: int, payload: bytes, *, dump: bool = True) -> Iterator[list[bytes]]:
-    """Send one request, and give the reply's messages a datagram at a time. Raises OSError.
+def datagrams(
+    protocol: int, kind: int, payload: bytes, *, dump: bool = True, capacity: int = _BUFFER
+) -> Iterator[bytes]:
+    """Send one request, and give what comes back for as long as the caller asks. Raises OSError.
 
     Each request has its own socket, so a dump that is abandoned leaves nothing for the next to trip over.
+    A `capacity` of up to 32,000 is how many bytes the kernel may put in one datagram.
     """
     with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, protocol) as channel:
         for option in (_CAP_ACK, _EXT_ACK):
             channel.setsockopt(_SOL_NETLINK, option, 1)
+        if capacity != _BUFFER:
+            # The kernel goes by the largest read that has brought something.
+            channel.send(HEADER.pack(HEADER.size, _NOOP, _REQUEST | _ACK, 0, 0))
+            channel.recv(capacity)
         flags = _REQUEST | (_DUMP if dump else _ACK)
         channel.send(HEADER.pack(HEADER.size + len(payload), kind, flags, 1, 0) + payload)
-        done = False
-        while not done:
-            messages, done = split(channel.recv(_BUFFER))
-            yield messages
+        while True:
+            yield channel.recv(capacity)
 
 
 def replies(protocol: int, kind: int, payload: bytes, *, dump: bool = True) -> Iterator[bytes]:
-    for messages in ask(protocol, kind, payload, dump=dump):
+    for messages, done in map(split, datagrams(protocol, kind, payload, dump=dump)):
         yield from messages
+        if done:
+            return
 
 
 def generic(family: str, command: int, payload: bytes = b"", *, dump: bool = False) -> list[dict[int, bytes]]:

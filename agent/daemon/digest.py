@@ -1,12 +1,12 @@
 """What the service keeps of a scan: a few sums, never the flows."""
 
-from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from offload_checks.accounting import HOST_ROLES, UNATTRIBUTED, FlowTally
 from offload_checks.assessment import Report
-from offload_checks.flows import Cause
+from offload_checks.flow_report import by_place
+from offload_checks.flows import Cause, headcount
 
 # Without any one of these, a count of flows would be short, or orphans would go unseen.
 FLOW_SOURCES = frozenset({"inventory", "ovsdb", "datapath", "tc", "datapath_flows"})
@@ -39,11 +39,10 @@ def count_flows(report: Report) -> FlowCounts | None:
     """None when the scan could not see every flow."""
     if FLOW_SOURCES & report.sample.host.failures.keys():
         return None
-    places = Counter(verdict.flow.place for verdict in report.verdicts)
     return FlowCounts(
-        {place: places[place] for place in ("hardware", "software", "unknown")},
-        sum(verdict.flow.orphaned for verdict in report.verdicts),
-        Counter((verdict.cause.id, verdict.cause.expected) for verdict in report.verdicts if verdict.cause),
+        by_place(report.verdicts),
+        sum(each.flow.count for each in report.verdicts if each.flow.orphaned),
+        headcount(((each.cause.id, each.cause.expected), each.flow) for each in report.verdicts if each.cause),
     )
 
 

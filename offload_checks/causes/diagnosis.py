@@ -49,7 +49,7 @@ class _Judge:
             if not leaking and (leaking is False or flow.packets == 0 or "ct" not in actions or flow.userspace):
                 return None
         peers = tuple(_PEER.findall(actions)) if self.host.routes and "tunnel(" in actions else ()
-        skip_hw = None if flow.handle is None else flow.skip_hw
+        skip_hw = None if flow.handle is None and flow.count == 1 else flow.skip_hw
         match, actions = skeleton(flow.match or ""), skeleton(actions)
         key = (
             match,

@@ -22,7 +22,7 @@ def leaks(flow: Flow) -> bool | None:
     software = flow.software_packets
     if software is None:
         return None
-    return software >= max(_FEWEST_PACKETS, _SMALLEST_SHARE * (flow.packets or 0))
+    return software >= max(_FEWEST_PACKETS * flow.count, _SMALLEST_SHARE * (flow.packets or 0))
 
 
 def inevitable(subject: Subject) -> Iterator[Clue]:

@@ -4,6 +4,7 @@ None of these lines names a flow. One is taken to be about a flow only if the fl
 could provoke it, and even then it is no more than likely.
 """
 
+import functools
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -16,10 +17,6 @@ _PHRASES = {
     for cause, entry in CAUSES.items()
     for phrase, needs in entry.messages.items()
 }
-# The longest first, and no digit after a number: action type 2 is not type 20.
-_PHRASE = re.compile(
-    "|".join(re.escape(phrase) + r"(?![0-9])" * phrase[-1].isdigit() for phrase in sorted(_PHRASES, key=len)[::-1])
-)
 _FAILED = re.compile(
     r"failed to offload flow: (Operation not supported|No such (?:file or directory|device)|Invalid argument"
     r"|File exists|No space left on device|Cannot allocate memory|Device or resource busy|[\w ]{1,40}(?=: ))"
@@ -43,13 +40,20 @@ class Message:
         return self.needs <= traits and self.port in (None, port)
 
 
+@functools.cache
+def _any_phrase() -> re.Pattern[str]:
+    """The longest first, and no digit after a number: action type 2 is not type 20. Most commands never need it."""
+    phrases = sorted(_PHRASES, key=len)[::-1]
+    return re.compile("|".join(re.escape(phrase) + r"(?![0-9])" * phrase[-1].isdigit() for phrase in phrases))
+
+
 def recognise(line: str, drivers: Collection[str] = ()) -> Message | None:
     """`drivers` names more drivers whose own words count as a refusal."""
     if found := _FAILED.search(line):
         refused = found[1] == "Operation not supported"
         cause = "unknown" if refused else "tc-add-failed"
         return Message(found[0], cause, frozenset({"ovs"}), found[2], routine=refused, vague=True)
-    if found := _PHRASE.search(line):
+    if found := _any_phrase().search(line):
         cause, needs = _PHRASES[found[0]]
         if "received NAK" in line and "tc" in needs:
             needs -= {"tc"}  # under skip_sw a driver's refusal leaves the flow in the OVS datapath

@@ -45,7 +45,7 @@ def _software_packets(facts: Facts, before: Sample) -> Counter[str]:
     for source in ("tc", "datapath_flows"):
         if source in before.host.failures:
             raise CannotCheck(before.host.failures[source])
-    earlier = by_identity(before.flows)
+    earlier = by_identity(facts.after.baseline(before))
     packets: Counter[str] = Counter()
     for flow in facts.flows:
         if not flow.chain:

@@ -1,9 +1,9 @@
 """Checks of Open vSwitch's settings, its ports, and the qdiscs and filters that it keeps on them."""
 
-from collections import Counter
 from shlex import join, quote
 
 from offload_checks.doctor.facts import Facts, Problem, Problems, counted
+from offload_checks.flows import headcount
 
 _RESTART = "restart Open vSwitch, which interrupts traffic"
 _NEARLY_FULL = 0.9
@@ -79,7 +79,7 @@ def stale_ports(facts: Facts) -> Problems:
 
 
 def orphaned_filters(facts: Facts) -> Problems:
-    orphans = Counter((flow.in_port or "host", flow.egress) for flow in facts.flows if flow.orphaned)
+    orphans = headcount(((flow.in_port or "host", flow.egress), flow) for flow in facts.flows if flow.orphaned)
     for (device, egress), count in orphans.items():
         yield Problem(
             device,

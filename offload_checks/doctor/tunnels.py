@@ -1,12 +1,11 @@
 """Checks of the tunnel devices, and of what the NIC and tc do with their flows."""
 
 import re
-from collections import Counter
 from shlex import quote
 
 from offload_checks.doctor.facts import CannotCheck, Facts, Problem, Problems, counted, listed
 from offload_checks.doctor.software import matches_tunnel_flags
-from offload_checks.flows import Flow
+from offload_checks.flows import Flow, headcount
 from offload_checks.host import DatapathPort, UdpTunnelPort
 
 _GRE = ("gre", "ip6gre")
@@ -55,10 +54,10 @@ def decap_not_offloaded(facts: Facts) -> Problems:
         inbound = [flow for flow in facts.flows if flow.in_port == device.name and not flow.orphaned]
         if any(flow.place == "hardware" for flow in inbound):
             continue
-        refused = sum(_nic_should_take(facts, flow, device) for flow in inbound)
+        refused = sum(flow.count for flow in inbound if _nic_should_take(facts, flow, device))
         if not refused:
             continue
-        encaps = sum(flow.place == "hardware" and _sends_to(flow, device) for flow in facts.flows)
+        encaps = sum(flow.count for flow in facts.flows if flow.place == "hardware" and _sends_to(flow, device))
         if not encaps:
             continue
         trap = matches_tunnel_flags(facts)
@@ -128,8 +127,8 @@ def unasked_gre_checksum(facts: Facts) -> Problems:
     if not ports:
         return
     devices = {device.name for device in facts.tunnel_devices if device.type in _GRE}
-    peers = Counter(
-        peer[1]
+    peers = headcount(
+        (peer[1], flow)
         for flow in facts.flows
         if flow.actions and "csum" in flow.actions and not flow.orphaned
         for encap in _ENCAP.finditer(flow.actions)

@@ -1,6 +1,7 @@
 """What ovs-vswitchd says of the kernel datapath: its ports, its load and its flows."""
 
 import re
+from collections.abc import Iterator
 
 from offload_checks.dumps.datapath import read_flows
 from offload_checks.flows import Flow
@@ -48,9 +49,12 @@ class Vswitchd:
     def upcalls(self) -> Upcalls | None:
         return parse_upcalls(appctl.call("upcall/show", timeout=self._timeout))
 
-    def dump(self, types: str, expected: int) -> list[Flow]:
+    def dump(self, types: str, expected: int) -> Iterator[Flow]:
         timeout = self._timeout + expected * _SECONDS_PER_FLOW
-        return self._read(appctl.call("dpctl/dump-flows", "-m", _DATAPATH, f"type={types}", timeout=timeout))
+        for text in appctl.stream("dpctl/dump-flows", "-m", _DATAPATH, f"type={types}", timeout=timeout):
+            flows, skipped = read_flows(text)
+            self.skipped_lines += skipped
+            yield from flows
 
     def openflow_rules(self, ufid: str) -> tuple[str, ...]:
         """The rules and groups behind a flow: none before OVS 3.4, or once the flow has expired."""
@@ -61,8 +65,3 @@ class Vswitchd:
         except OvsError:
             return ()
         return tuple(line.strip() for line in answer.splitlines() if line.strip() and "was not found" not in line)
-
-    def _read(self, text: str) -> list[Flow]:
-        flows, skipped = read_flows(text)
-        self.skipped_lines += skipped
-        return flows

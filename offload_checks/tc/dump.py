@@ -3,15 +3,20 @@
 import errno
 import socket
 import struct
+from collections.abc import Iterator
 
 from offload_checks.host import Qdisc
-from offload_checks.tc.flower import Decoder
+from offload_checks.tc import batches, native
+from offload_checks.tc.datagrams import Dump, Sorter
+from offload_checks.tc.flower import HookFilters
 from offload_checks.tc.hooks import Hook, decode_qdiscs
-from offload_checks.tc.layout import TCMSG
+from offload_checks.tc.layout import TCA_CHAIN, TCMSG
+from offload_checks.tc.table import Rows
 from switchdev import netlink
 from switchdev.errors import HostError
 
-_GETQDISC, _GETTFILTER = 38, 46
+_GETQDISC, _GETTFILTER, _GETCHAIN = 38, 46, 102
+_CAPACITIES = range(32000, 14000, -3000)  # of a datagram, in each try at a dump
 _TERSE = netlink.attribute(15, struct.pack("=II", 1, 1))
 
 
@@ -28,12 +33,15 @@ def read_qdiscs() -> tuple[dict[str, Qdisc], dict[str, int]]:
     return {name: qdiscs[index] for index, name in names.items()}, {name: index for index, name in names.items()}
 
 
-def read_filters(hook: Hook, *, terse: bool = True) -> Decoder:
+def read_filters(hook: Hook, *, terse: bool = True) -> HookFilters:
     """A device that has vanished has no filters."""
-    decoder = Decoder(hook)
     try:
-        for messages in netlink.ask(netlink.ROUTE, _GETTFILTER, hook.address() + _TERSE * terse):
-            decoder.feed(messages)
+        filters, dump = HookFilters(hook), dump_filters(hook, terse=terse)
+        filters.add(decode(dump, terse))
+        # A chain that is dumped alone is safe from what happens in the others.
+        for chain in _chains(hook) if dump.torn else ():
+            _read_chain(filters, hook, chain, terse)
+        return filters
     except OSError as error:
         # Only flower can dump tersely. Any other classifier on the hook ends the dump with EMSGSIZE.
         if terse and error.errno in (errno.EMSGSIZE, errno.EINVAL, errno.EOPNOTSUPP):
@@ -43,4 +51,42 @@ def read_filters(hook: Hook, *, terse: bool = True) -> Decoder:
             f"{hook.port}: could not dump its filters: {error.strerror}. Try `tc filter show dev {hook.port} {side}`.",
             error.errno,
         ) from error
-    return decoder
+
+
+def decode(dump: Dump, terse: bool) -> Iterator[Rows]:
+    in_c = native.load(native.LIBRARY) if terse else None
+    return dump.through(native.RowReader(in_c)) if in_c else batches.rows_of(dump.through(Sorter()))
+
+
+def _chains(hook: Hook) -> list[bytes]:
+    listed = (
+        netlink.attributes(each, TCMSG.size) for each in netlink.replies(netlink.ROUTE, _GETCHAIN, hook.address())
+    )
+    return [netlink.attribute(TCA_CHAIN, each[TCA_CHAIN]) for each in listed if TCA_CHAIN in each]
+
+
+def _read_chain(filters: HookFilters, hook: Hook, chain: bytes, terse: bool) -> None:
+    for capacity in _CAPACITIES[1:]:
+        dump = dump_filters(hook, chain, terse=terse, capacity=capacity)
+        filters.add(decode(dump, terse))
+        if not dump.torn:
+            return
+    raise OSError(errno.EAGAIN, "its priorities come and go too fast for the kernel to dump them whole")
+
+
+def dump_filters(hook: Hook, chain: bytes = b"", *, terse: bool, capacity: int = _CAPACITIES[0]) -> Dump:
+    """`chain` is an attribute."""
+    request = hook.address() + chain + _TERSE * terse
+    return Dump(netlink.datagrams(netlink.ROUTE, _GETTFILTER, request, capacity=capacity), capacity)
+
+
+def read_filter(hook: Hook, chain: int, priority: int, handle: int) -> bytes | None:
+    """One filter in full, or None if it has gone. Raises OSError."""
+    try:
+        request = hook.filter_address(chain, priority, handle)
+        return next(netlink.replies(netlink.ROUTE, _GETTFILTER, request, dump=False), None)
+    except OSError as error:
+        # EINVAL is the answer when its chain, qdisc or block went with it.
+        if error.errno in (errno.ENOENT, errno.ENODEV, errno.EINVAL):
+            return None
+        raise

@@ -1,90 +1,60 @@
-"""Turns the messages of one filter dump into flows."""
+"""Gathers the flower filters of one hook in tables."""
 
-import socket
 from collections.abc import Iterable
-from typing import Any
+from functools import cached_property
+from operator import attrgetter
 
-from offload_checks.flows import Flow, ufid_from_cookie
+from offload_checks.flows import Flow, Place
 from offload_checks.tc.hooks import Hook
-from offload_checks.tc.layout import ABSENT, Layout, learn
-
-_SHAPES_PER_LENGTH = 16  # bounds the search, so that a dump of ever new shapes still takes linear time
-# ARP, LACP and LLDP belong on the CPU, and a terse dump keeps the protocol: enough to excuse them without asking OVS.
-_CONTROL_MATCHES = {socket.htons(kind): f"eth_type({kind:#06x})" for kind in (0x0806, 0x8809, 0x88CC)}
+from offload_checks.tc.table import Rows, Table, is_zero, paired
 
 
-class Decoder:
-    """Keeps the flower filters that have a handle and a UFID, which leaves out placeholders and OVS's probes."""
+class HookFilters:
+    """Those that have a handle and a UFID, which leaves out placeholders and OVS's probes."""
 
     def __init__(self, hook: Hook) -> None:
         self._hook = hook
-        self._layouts: dict[int, list[Layout]] = {}
-        # A dump resumes by position, so under churn it repeats filters.
-        self._flows: dict[int, Flow] = {}
+        self._tables: dict[tuple[bool, bool], Table] = {}
         self.checksummed: set[str | None] = set()  # UFIDs whose tunnel_key asks for a checksum; not in a terse dump
+
+    def add(self, decoded: Iterable[Rows]) -> None:
+        hook = self._hook
+        for columns, in_hw, skip_hw, tunnel_checksum in decoded:
+            place: Place = "hardware" if in_hw else "software"
+            like = Flow(None, hook.port, place, "tc", block=hook.block, egress=hook.egress, skip_hw=skip_hw)
+            table = Table(like, columns)
+            if tunnel_checksum:
+                self.checksummed.update(flow.ufid for flow in table.flows())
+            if (whole := self._tables.setdefault((in_hw, skip_hw), table)) is not table:
+                for column, more in zip(whole.columns, columns, strict=True):
+                    column.extend(more)
+
+    @cached_property
+    def tables(self) -> list[Table]:
+        """The rows of each agree on `place` and `skip_hw`."""
+        return _without_repeats(list(self._tables.values()))
 
     @property
     def flows(self) -> list[Flow]:
-        return list(self._flows.values())
-
-    def feed(self, messages: Iterable[bytes]) -> None:
-        """Raises Damaged. This loop is most of a scan's cost."""
-        layouts, flows = self._layouts, self._flows
-        port, block, egress = self._hook.port, self._hook.block, self._hook.egress
-        for message in messages:
-            for layout in layouts.get(len(message), ()):
-                if layout.shape.unpack_from(message) == layout.signature:
-                    break
-            else:
-                layout = self._learn(message)
-            if layout.cookie == ABSENT:
-                continue
-            values: tuple[Any, ...] = (*layout.values.unpack_from(message), 0)
-            handle, priority, chain = values[0], values[1] >> 16, values[layout.chain]
-            if not handle:
-                continue
-            # A packet may skip some actions, so take the largest count, for each path on its own.
-            size = software = hardware = 0
-            for size_at, packets_at, hardware_at in layout.counters:
-                in_hardware = values[hardware_at]
-                in_software = values[packets_at] - in_hardware
-                if in_software < 0:
-                    in_software = _after_wrap(in_software, values[size_at])
-                if in_software > software:
-                    software = in_software
-                if in_hardware > hardware:
-                    hardware = in_hardware
-                if values[size_at] > size:
-                    size = values[size_at]
-            ufid = ufid_from_cookie(values[layout.cookie])
-            if layout.tunnel_checksum:
-                self.checksummed.add(ufid)
-            flows[chain << 48 | priority << 32 | handle] = Flow(
-                ufid=ufid,
-                in_port=port,
-                place="hardware" if layout.in_hw else "software",
-                layer="tc",
-                packets=software + hardware,
-                hardware_packets=hardware,
-                bytes=size,
-                chain=chain,
-                match=_CONTROL_MATCHES.get(values[1] & 0xFFFF),
-                handle=handle,
-                priority=priority,
-                block=block,
-                egress=egress,
-                skip_hw=layout.skip_hw,
-            )
-
-    def _learn(self, message: bytes) -> Layout:
-        layout = learn(message)
-        known = self._layouts.setdefault(len(message), [])
-        known.insert(0, layout)
-        del known[_SHAPES_PER_LENGTH:]
-        return layout
+        flows = (flow for table in self.tables for flow in table.flows())
+        return sorted(flows, key=attrgetter("chain", "priority", "handle"))
 
 
-def _after_wrap(difference: int, size: int) -> int:
-    """The total is below its hardware part: it wrapped at 32 bits first, or was read just before an update."""
-    wrapped = difference % (1 << 32)
-    return wrapped if size >> 32 and wrapped < 1 << 31 else 0
+def _without_repeats(tables: list[Table]) -> list[Table]:
+    """A dump resumes by position, so under churn it repeats filters."""
+    tables = [table for table in tables if table]
+    seen: set[int] = set()
+    for table in tables:
+        columns = table.columns
+        place = paired(columns.handle, columns.info)
+        seen.update(place if is_zero(columns.chain) else map(hash, zip(place, columns.chain, strict=True)))
+    if len(seen) == sum(map(len, tables)):
+        return tables
+    taken: set[tuple[int, int, int]] = set()
+    kept = []
+    for table in tables:
+        columns = table.columns
+        rows = dict(zip(zip(columns.chain, columns.info, columns.handle, strict=True), range(len(table)), strict=True))
+        kept.append(table.take([row for place, row in rows.items() if place not in taken]))
+        taken.update(rows)
+    return [table for table in kept if table]

@@ -1,11 +1,12 @@
 """The places where filters hang, each named once."""
 
+import struct
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
 
 from offload_checks.host import Qdisc
-from offload_checks.tc.layout import TCA_KIND, TCMSG
-from switchdev.netlink import Damaged, attributes, number
+from offload_checks.tc.layout import TCA_CHAIN, TCA_KIND, TCMSG
+from switchdev.netlink import Damaged, attribute, attributes, number
 
 _INGRESS_BLOCK, _EGRESS_BLOCK = 13, 14
 _INGRESS, _EGRESS = 0xFFFFFFF2, 0xFFFFFFF3
@@ -24,6 +25,9 @@ class Hook:
         if self.block is not None:
             return TCMSG.pack(0, _BLOCK_INDEX, handle, self.block, priority << 16)
         return TCMSG.pack(0, self.index, handle, _EGRESS if self.egress else _INGRESS, priority << 16)
+
+    def filter_address(self, chain: int, priority: int, handle: int) -> bytes:
+        return self.address(handle, priority) + attribute(TCA_CHAIN, struct.pack("=I", chain))
 
 
 def decode_qdiscs(messages: Iterable[bytes]) -> dict[int, Qdisc]:

@@ -1,18 +1,17 @@
 """Deletes the filters that Open vSwitch left on a device, and nobody else's."""
 
 import errno
-import struct
 
-from offload_checks.tc.dump import read_filters, read_qdiscs
+from offload_checks.tc.datagrams import Sorter
+from offload_checks.tc.dump import dump_filters, read_filters, read_qdiscs
 from offload_checks.tc.hooks import find_hooks
 from offload_checks.tc.layout import TCMSG
 from switchdev import netlink
 from switchdev.errors import HostError
 from switchdev.model import Link
 
-_DELQDISC, _DELTFILTER, _GETTFILTER = 37, 45, 46
+_DELQDISC, _DELTFILTER = 37, 45
 _QDISC = 0xFFFFFFF1
-_CHAIN = 11
 
 
 def delete_ovs_filters(link: Link) -> None:
@@ -23,9 +22,8 @@ def delete_ovs_filters(link: Link) -> None:
     try:
         for hook in hooks:
             for flow in read_filters(hook).flows:
-                chain = netlink.attribute(_CHAIN, struct.pack("=I", flow.chain))
-                _delete(_DELTFILTER, hook.address(flow.handle or 0, flow.priority or 0) + chain)
-        if not any(any(netlink.replies(netlink.ROUTE, _GETTFILTER, hook.address())) for hook in hooks):
+                _delete(_DELTFILTER, hook.filter_address(flow.chain, flow.priority or 0, flow.handle or 0))
+        if not any(any(dump_filters(hook, terse=False).through(Sorter())) for hook in hooks):
             _delete(_DELQDISC, TCMSG.pack(0, link.index, 0, _QDISC, 0))
     except OSError as error:
         raise HostError(f"deleting tc filters on {link.name}: {error.strerror}", error.errno) from error

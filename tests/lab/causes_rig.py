@@ -1,5 +1,6 @@
 """Provokes many causes at once. Each case has a destination MAC of its own, which finds its flows in a report."""
 
+import contextlib
 import json
 import socket
 import struct
@@ -7,7 +8,9 @@ import time
 from dataclasses import dataclass
 
 from tests.lab.card_rig import endpoint, switchdev
+from tests.lab.labkit.disk import PYTHON
 
+FLOWS, CROWD = f"{PYTHON} /opt/lab/tools/flows.py", 2100
 # With a varied source port, each round makes a new flow: a driver gives its reason only as one is installed.
 SENDER = """
 import itertools, json, socket, sys, time
@@ -122,6 +125,22 @@ def bridge(host, vfs):
         + f"ovs-vsctl add-br br0 -- set-fail-mode br0 secure{ports}",
         timeout=300,
     )
+
+
+@contextlib.contextmanager
+def crowded(host):
+    """Add so many healthy filters to pf0vf0 that inhw describes flows from tc, and no longer asks OVS."""
+    host.sh(f"ovs-appctl revalidator/pause; {FLOWS} filters {CROWD} pf0vf1 pf0vf0")
+    try:
+        yield
+    finally:
+        host.sh("tc filter del dev pf0vf0 ingress priority 1000; ovs-appctl revalidator/resume")
+
+
+def causes_by_ufid(report, among=None):
+    """Of all flows that have a cause, or of those among them that another report has too."""
+    causes = {flow["ufid"]: flow["cause"] for flow in report["flows"] if flow["cause"]}
+    return {ufid: (cause["id"], cause["confidence"]) for ufid, cause in causes.items() if not among or ufid in among}
 
 
 def check(host, options="", until=lambda report: True):

@@ -9,6 +9,8 @@ import re
 
 import pytest
 
+from tests.lab.causes_rig import CROWD, FLOWS, crowded
+
 # VF 0 sends to an address that nobody has, so nothing answers. The UDP port picks the flow.
 TARGET = "10.0.0.99"
 HARDWARE, TAP, DATAPATH, TUNNEL = 1, 2, 3, 4
@@ -281,17 +283,49 @@ print(seen)
     assert result.out.strip() == "10"
 
 
-def test_a_busy_host_still_gets_its_software_flows_diagnosed(host):
+def test_a_busy_host_gets_its_software_flows_diagnosed_and_churn_raises_no_alarm(host):
     host.sh(install(TAP))
-    line = (
-        "filter add dev pf0vf1 ingress priority 900 protocol ip flower dst_ip 10.9.{}.{} action drop cookie {:032x}\n"
-    )
-    host.write("/tmp/filters", "".join(line.format(n >> 8, n & 255, n + 1) for n in range(2100)))
-    with changed(host, "tc -batch /tmp/filters", "tc filter del dev pf0vf1 ingress priority 900"):
+    ufid = ovs_flow(host, TAP)[0]
+    with crowded(host):
         _, report = check(host, "--interval 0")
-    assert report["summary"]["flows"] == {"total": 2101, "hardware": 2100, "software": 1, "unknown": 0}
-    assert len(report["flows"]) < 100
-    assert "tap0" in flow(report, ovs_flow(host, TAP)[0])["cause"]["evidence"]
+        churn = host.sh(f"{FLOWS} churn 20 pf0vf1 pf0vf0 &> /tmp/churn.log & echo $!").out.strip()
+        _, churning = check(host, "")
+        host.sh(f"kill {churn}")
+    assert report["summary"]["flows"] == {"total": CROWD + 1, "hardware": CROWD, "software": 1, "unknown": 0}
+    assert len(report["flows"]) == 21
+    described = flow(report, ufid)
+    assert (described["actions"], described["cause"]["id"]) == ("tap0", "port-off-eswitch")
+    assert f"udp(dst={TAP})" in described["match"]
+    assert CROWD <= churning["summary"]["flows"]["hardware"] <= CROWD + 40
+    assert (churning["causes"][0]["flows"], len(churning["causes"]), churning["findings"]) == (1, 1, [])
+
+
+# Deletes a priority that is ahead of the crowd's just when the dump is under way, which no command can time.
+TORN = """
+import subprocess
+from offload_checks.tc import dump, hooks
+from switchdev import netlink
+ahead = "dev pf0vf0 ingress priority 50 protocol ipv6 flower".split()
+subprocess.run(["tc", "filter", "add", *ahead, "action", "drop"], check=True)
+hook = next(hook for hook in hooks.find_hooks(*dump.read_qdiscs(), ()) if hook.port == "pf0vf0")
+real, sizes = netlink.datagrams, []
+def datagrams(*arguments, **options):
+    sizes.append(0)
+    for datagram in real(*arguments, **options):
+        if sizes == [0]:
+            subprocess.run(["tc", "filter", "del", *ahead], check=True)
+        sizes[-1] += len(datagram)
+        yield datagram
+netlink.datagrams = datagrams
+print([len(dump.read_filters(hook).flows), sizes[0], sizes[-1]])
+"""
+
+
+def test_a_dump_that_the_kernel_cuts_short_is_taken_again(host):
+    host.write("/tmp/torn.py", TORN)
+    with crowded(host):
+        found, first_dump, last_dump = host.json("/opt/inhw/venv/bin/python /tmp/torn.py")
+    assert (found, first_dump < last_dump / 2) == (CROWD, True)
 
 
 def start_trace(seconds):

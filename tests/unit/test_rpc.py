@@ -1,6 +1,7 @@
 """The JSON-RPC client, against a scripted server on a socket of the test's own."""
 
 import contextlib
+import json
 import socket
 import threading
 
@@ -29,6 +30,18 @@ def test_a_reply_is_found_among_notifications_and_echoes_however_it_is_cut(tmp_p
         assert connection.request("m", []) == "é}{"
         assert connection.notifications() == [{"id": None, "method": "update"}]
         assert b'{"id": "e", "result": [], "error": null}' in peer.recv(999)
+
+
+@pytest.mark.parametrize("frame", ['{"id":1,"error":null,"result":%s}', '{"result":%s,"id":1,"note":"a\\nb"}'])
+def test_a_long_text_comes_in_whole_lines_before_its_end_has_arrived(tmp_path, frame):
+    text = "".join(f'{line} é "\\n" \\\n{{}}\n' for line in range(50)) + "last"
+    stream = (frame % json.dumps(text, ensure_ascii=False)).encode()
+    with connected(tmp_path, stream[:500]) as (connection, peer):
+        runs = connection.request_text("m", [])
+        first = next(runs)
+        for at in range(500, len(stream), 7):
+            peer.sendall(stream[at : at + 7])
+        assert first.endswith("\n") and first + "".join(runs) == text
 
 
 def test_a_refusal_carries_the_daemons_words(tmp_path):

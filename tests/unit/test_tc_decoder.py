@@ -1,8 +1,11 @@
-"""The flower decoder, on messages laid out as the kernel lays them out."""
+"""The flower decoder, on messages laid out as the kernel lays them out. Each test runs in Python and in C."""
 
 import errno
+import itertools
+import runpy
 import struct
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -10,49 +13,45 @@ from hypothesis import strategies as st
 
 from offload_checks.causes.diagnosis import diagnose
 from offload_checks.host import Qdisc
-from offload_checks.tc import dump
-from offload_checks.tc.flower import Decoder
+from offload_checks.tc import dump, native
+from offload_checks.tc.datagrams import Dump
+from offload_checks.tc.flower import HookFilters
 from offload_checks.tc.hooks import Hook, decode_qdiscs, find_hooks
 from switchdev import netlink
 from switchdev.errors import HostError
 from switchdev.netlink import Damaged
 from switchdev.netlink import attribute as attr
+from tests.unit.tc_messages import COOKIE, DONE, IN_HW, NOT_IN_HW, SKIP_HW, action, datagram, flower, framed, u32
 
-COOKIE = bytes.fromhex("00112233445566778899aabbccddeeff")
-SKIP_HW, IN_HW, NOT_IN_HW = 1, 4, 8
+CHECKOUT = Path(__file__).parents[2]
 HOOK = Hook("pf0vf0", 7)
 
 
-def u32(value):
-    return struct.pack("=I", value)
+@pytest.fixture(scope="module")
+def library(tmp_path_factory):
+    """Built afresh, so that it is never stale or missing, and to trap on undefined behaviour."""
+    script = runpy.run_path(str(CHECKOUT / "packaging/native_library.py"))
+    path = tmp_path_factory.mktemp("native") / "libnative.so"
+    script["build"](
+        CHECKOUT / script["SOURCE"], path, "-Werror", "-fsanitize=undefined", "-fsanitize-undefined-trap-on-error"
+    )
+    assert native.load(path)
+    return path
 
 
-def counter(kind, size, packets, wide=True):
-    basic = attr(kind, struct.pack("=QI4x", size, packets % 2**32))
-    return basic + (attr(6, b"") + attr(8, struct.pack("=Q", packets)) if wide and packets >> 32 else b"")
+@pytest.fixture(params=["python", "c"], autouse=True)
+def decoder(request, library, monkeypatch):
+    monkeypatch.setattr(native, "LIBRARY", library if request.param == "c" else library.with_name("none"))
 
 
-def action(kind="mirred", packets=0, hardware=0, size=0, cookie=COOKIE, options=None, wide=True):
-    statistics = counter(1, size, packets, wide) + counter(7, 0, hardware, wide) + attr(3, bytes(20))
-    parts = attr(1, kind.encode() + b"\0") + attr(4, statistics) + (attr(6, cookie) if cookie else b"")
-    return parts + (attr(2, options) if options else b"")
-
-
-def flower(*actions, handle=1, priority=2, chain=0, flags=IN_HW, kind="flower"):
-    listed = b"".join(attr(order, each) for order, each in enumerate(actions, 1))
-    options = (attr(22, u32(flags)) if flags else b"") + attr(3, listed)
-    head = struct.pack("=B3xiIII", 0, 7, handle, 0xFFFFFFF2, priority << 16 | 8)
-    return head + attr(1, kind.encode() + b"\0") + attr(11, u32(chain)) + (attr(0x8002, options) if actions else b"")
-
-
-def framed(kind, body):
-    return netlink.HEADER.pack(16 + len(body), kind, 2, 1, 0) + body
+def decoded(*buffers, terse=True):
+    filters = HookFilters(HOOK)
+    filters.add(dump.decode(Dump([*buffers, DONE], 32000), terse))
+    return filters
 
 
 def decode(*messages):
-    decoder = Decoder(HOOK)
-    decoder.feed(messages)
-    return decoder.flows
+    return decoded(datagram(messages)).flows
 
 
 def test_a_filter_becomes_a_flow():
@@ -114,9 +113,8 @@ def test_a_total_that_wrapped_before_its_hardware_part_keeps_the_software_count(
 
 def test_a_tunnel_checksum_is_noted():
     for no_checksum, noted in ((b"\0", 1), (b"\1", 0)):
-        decoder = Decoder(HOOK)
-        decoder.feed([flower(action("tunnel_key", cookie=None, options=attr(10, no_checksum)), action())])
-        assert len(decoder.checksummed) == noted
+        message = flower(action("tunnel_key", cookie=None, options=attr(10, no_checksum)), action())
+        assert len(decoded(datagram([message]), terse=False).checksummed) == noted
 
 
 def test_hooks_name_a_shared_block_once_and_ask_only_clsact_for_egress():
@@ -135,16 +133,43 @@ def test_hooks_name_a_shared_block_once_and_ask_only_clsact_for_egress():
 
 def test_an_error_that_ends_a_dump_is_raised():
     with pytest.raises(OSError) as raised:
-        netlink.split(framed(44, flower(action())) + framed(3, struct.pack("=i", -errno.EMSGSIZE)))
+        decoded(framed(44, flower(action())) + framed(3, struct.pack("=i", -errno.EMSGSIZE)))
     assert raised.value.errno == errno.EMSGSIZE
 
 
 def test_a_dump_that_fails_is_never_taken_for_an_empty_one(monkeypatch):
-    def refuse(*_):
+    def refuse(*_, **__):
         raise OSError(errno.EMSGSIZE, "Message too long")
 
-    monkeypatch.setattr(netlink, "ask", refuse)
+    monkeypatch.setattr(netlink, "datagrams", refuse)
     with pytest.raises(HostError, match="tc filter show dev pf0vf0 ingress"):
+        dump.read_filters(HOOK)
+
+
+def torn_kernel(monkeypatch, tears):
+    """500 filters. The first few dumps end after one datagram, as when an earlier priority has gone."""
+    messages, dumps = [flower(action(), handle=handle) for handle in range(1, 501)], itertools.count()
+
+    def ask(_protocol, kind, _payload, dump=True, capacity=None):
+        if kind != 46:
+            return [datagram([flower(handle=0)]), DONE]
+        fit = capacity // (len(messages[0]) + 16)
+        whole = [datagram(messages[at : at + fit]) for at in range(0, 500, fit)]
+        return [*whole[: 1 if next(dumps) < tears else None], DONE]
+
+    monkeypatch.setattr(netlink, "datagrams", ask)
+    return dumps
+
+
+@pytest.mark.parametrize("tears", [0, 1, 5])
+def test_a_dump_that_lost_its_place_is_taken_again(monkeypatch, tears):
+    dumps = torn_kernel(monkeypatch, tears)
+    assert (len(dump.read_filters(HOOK).flows), next(dumps)) == (500, tears + 1)
+
+
+def test_a_dump_that_keeps_losing_its_place_is_never_taken_for_whole(monkeypatch):
+    torn_kernel(monkeypatch, 6)
+    with pytest.raises(HostError, match="come and go too fast"):
         dump.read_filters(HOOK)
 
 
@@ -165,10 +190,10 @@ filters = st.builds(
 damage = st.lists(st.tuples(st.integers(0, 10_000), st.binary(max_size=4), st.integers(0, 4)), min_size=1, max_size=5)
 
 
-@given(st.lists(filters, max_size=6))
+@given(st.lists(filters, min_size=1, max_size=6))
 def test_a_remembered_layout_never_changes_how_a_message_reads(messages):
     messages = [message[:8] + u32(handle) + message[12:] for handle, message in enumerate(messages, 1)]
-    assert decode(*messages) == [flow for message in messages for flow in decode(message)]
+    assert set(decode(*messages)) == {flow for message in messages for flow in decode(message)}
 
 
 @given(st.lists(filters, min_size=1, max_size=3), damage)
@@ -178,7 +203,7 @@ def test_damage_gives_flows_or_an_oserror(messages, edits):
         position = offset % len(data)
         data = data[:position] + replacement + data[position + removed :]
     with suppress(OSError):
-        flows = decode(*messages, *netlink.split(data)[0])
+        flows = decoded(datagram(messages), data).flows
         assert all(flow.packets >= flow.hardware_packets >= 0 for flow in flows)
 
 
@@ -195,3 +220,32 @@ def test_every_cut_and_every_changed_byte_gives_a_flow_or_is_called_damaged():
         except Damaged:
             refused += 1
     assert refused > len(whole) // 2
+
+
+def outcome(data, terse):
+    try:
+        return set(decoded(data, terse=terse).flows)
+    except Damaged:
+        return None
+
+
+@given(
+    st.lists(filters, min_size=1, max_size=8),
+    st.lists(st.tuples(st.integers(0, 10_000), st.integers(0, 255)), max_size=2),
+)
+def test_c_reads_what_python_reads_and_refuses_what_it_refuses(messages, changes):
+    bodies = [bytearray(message[:8] + u32(handle) + message[12:]) for handle, message in enumerate(messages, 1)]
+    for offset, byte in changes:
+        bodies[0][20 + offset % (len(bodies[0]) - 20)] = byte
+    data = datagram(map(bytes, bodies))
+    assert outcome(data, terse=True) == outcome(data, terse=False)
+
+
+def test_a_dump_of_many_datagrams_loses_no_row():
+    messages = [
+        flower(action(packets=row), handle=row, flags=(IN_HW, IN_HW, NOT_IN_HW)[row % 3]) for row in range(1, 9001)
+    ]
+    flows = decoded(*(datagram(messages[at : at + 150]) for at in range(0, 9000, 150))).flows
+    assert [(flow.packets, flow.place == "software") for flow in flows] == [
+        (row, row % 3 == 2) for row in range(1, 9001)
+    ]

@@ -5,7 +5,7 @@ to the traits that a flow must have for the line to be about it (see `Shape.trai
 marks a line that healthy hosts print too.
 """
 
-from importlib.resources import files
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 import msgspec
@@ -30,7 +30,7 @@ class Entry(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 def _load(section: Section) -> dict[str, Entry]:
-    entries = msgspec.toml.decode(files(__name__).joinpath(f"{section}.toml").read_bytes(), type=dict[str, Entry])
+    entries = msgspec.toml.decode(Path(__file__).with_name(f"{section}.toml").read_bytes(), type=dict[str, Entry])
     return {name: msgspec.structs.replace(entry, section=section) for name, entry in entries.items()}
 
 

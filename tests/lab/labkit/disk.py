@@ -34,8 +34,12 @@ def working_tree(kernel: str) -> bytes:
         (top / "opt/lab/card").mkdir()
         for file in (module, LAB / "card/load"):
             shutil.copy(file, top / "opt/lab/card")
+        shutil.copy(CHECKOUT / "packaging/native_library.py", work)
         # A file with a syntax error is for its importer to report.
-        pack = "python3 -m compileall -qq -j0 top/opt/inhw/src || true; tar -cf top.tar -C top ."
+        pack = (
+            "python3 native_library.py top/opt/inhw/src/offload_checks/tc/{native.c,libnative.so}; "
+            "python3 -m compileall -qq -j0 top/opt/inhw/src || true; tar -cf top.tar -C top ."
+        )
         step("packing the working tree", chroot(root(), work, pack), work / "log")
         return (work / "top.tar").read_bytes()
 

@@ -1,0 +1,58 @@
+"""Values and their masks, spelled as Open vSwitch spells them in a datapath flow."""
+
+import socket
+from collections.abc import Callable
+
+from switchdev.netlink import Damaged, number
+
+Spelling = Callable[[bytes], str]
+
+
+def mac(value: bytes) -> str:
+    return value.hex(":")
+
+
+def address(value: bytes) -> str:
+    if len(value) not in (4, 16):
+        raise Damaged(f"address of {len(value)} bytes")
+    return socket.inet_ntop(socket.AF_INET if len(value) == 4 else socket.AF_INET6, value)
+
+
+def decimal(value: bytes) -> str:
+    """In network byte order, as is `hexadecimal`."""
+    return str(int.from_bytes(value))
+
+
+def hexadecimal(value: bytes) -> str:
+    return _hex(int.from_bytes(value))
+
+
+def native_decimal(value: bytes) -> str:
+    return str(number(value))
+
+
+def native_hexadecimal(value: bytes) -> str:
+    return _hex(number(value))
+
+
+def _hex(value: int) -> str:
+    return hex(value) if value else "0"
+
+
+_MASK_SPELLINGS: dict[Spelling, Spelling] = {decimal: hexadecimal, native_decimal: native_hexadecimal}
+
+
+def masked(spell: Spelling, value: bytes, mask: bytes | None) -> str:
+    if mask is None or not mask.strip(b"\xff"):
+        return spell(value)
+    return f"{spell(value)}/{_MASK_SPELLINGS.get(spell, spell)(mask)}"
+
+
+def term(name: str, *parts: str) -> str:
+    """Nothing, when there is no part."""
+    inner = joined(*parts)
+    return inner and f"{name}({inner})"
+
+
+def joined(*parts: str) -> str:
+    return ",".join(filter(None, parts))
