@@ -8,6 +8,8 @@ import pytest
 from tests.lab.labkit.lab import Lab, prepare
 from tests.lab.labkit.turns import turn
 
+pytest.register_assert_rewrite("tests.lab.vm_checks")
+
 
 class Labs:
     """Holds our turn from the first lab to the end of the run, and keeps at most one lab alive."""

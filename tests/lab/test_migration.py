@@ -1,6 +1,7 @@
 """One nested guest on a real VFIO VF goes through every scenario in turn, with one TCP connection open throughout.
 
 Its boot is the dearest thing in the lab, so each test leaves it running on a VF, wherever that is.
+The last tests have a second guest, with two NICs.
 """
 
 import re
@@ -8,7 +9,16 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.lab.vm_rig import MAC, SLOW, Rig, build_guest, wait
+from tests.lab import twin_rig as twin
+from tests.lab.vm_checks import (
+    assert_offloaded,
+    assert_returned,
+    outputs,
+    vf_mac,
+    wait_for_hardware,
+    wait_for_metric,
+)
+from tests.lab.vm_rig import MAC, SLOW, Rig, build_guest, leases, plugged, wait
 
 pytestmark = pytest.mark.lean_kernel
 
@@ -36,56 +46,6 @@ def rig(booted, request):
     yield booted
     if request.session.testsfailed > failures:
         print(booted.diagnostics())
-
-
-def vf_mac(host):
-    (uplink,) = host.json("ip -j link show p0")
-    return uplink["vfinfo_list"][-1]["address"]
-
-
-def assert_returned(rig, host):
-    wait(lambda: not rig.leases(host), f"{host.name} to free its VF", timeout=200)
-    assert vf_mac(host) != MAC
-    left = host.sh("ovs-vsctl list-ports br0; ovs-ofctl dump-flows br0").out
-    assert not re.search(f"inhw-|cookie=0x6877|{rig.representor[host]}", left), left
-
-
-def assert_offloaded(rig):
-    """The guest answers through this host's VF, in hardware both ways, and the other host has nothing left."""
-    here, representor = rig.here, rig.representor[rig.here]
-    rig.wait_for_vf()
-    rig.wait_for_answers()
-    assert rig.plugged(here) == [rig.vf[here]]
-    assert rig.leases(here) == [(rig.vf[here], MAC)]
-    inlet = "$(rep $LAB_PF0 0)" if here is rig.hv1 else "vxlan_sys_4789"
-
-    def in_hardware():
-        counts = []
-        for device, key in ((representor, "src_mac"), (inlet, "dst_mac")):
-            filters = [each.get("options", {}) for each in here.json(f"tc -s -j filter show dev {device} ingress")]
-            own = [each for each in filters if {key: MAC, "eth_type": "ipv4"}.items() <= each.get("keys", {}).items()]
-            actions = [action for each in own if each.get("in_hw") for action in each["actions"]]
-            counts.append(sum(action.get("stats", {}).get("hw_packets", 0) for action in actions))
-        return counts
-
-    before = wait(lambda: all(counts := in_hardware()) and counts, "in_hw filters", timeout=120)
-    wait(lambda: all(map(int.__gt__, in_hardware(), before)), "the hardware counters to grow", timeout=120)
-    assert_returned(rig, rig.there)
-
-
-def metrics(host):
-    return host.sh("curl -s localhost:9947/metrics", check=False).out
-
-
-def wait_for_metric(host, line):
-    wait(lambda: line in metrics(host), line, timeout=120)
-
-
-def outputs(host, flow):
-    """Where Open vSwitch would send a frame."""
-    trace = host.sh(f"ovs-appctl ofproto/trace --names br0 '{flow}' | grep '^Datapath actions'").out
-    actions = re.sub(r"\w+\(.*?\)+", "", trace.partition(":")[2]).strip().split(",")
-    return [action for action in actions if action not in ("", "drop", "pop_vlan")]
 
 
 def test_a_plain_start_gives_the_guest_an_offloaded_vf(rig):
@@ -128,7 +88,7 @@ def test_ctrl_c_leaves_the_guest_here_with_its_vf(rig):
     command = f"inhw migrate guest {rig.uri()} --unsafe --bandwidth 1"
     rig.here.sh(f"{command} > /tmp/migrate.log 2>&1 & echo $! > /tmp/migrate.pid")
     rig.there.until("sleep 2; grep -q 'starting up' /var/log/libvirt/qemu/guest.log", timeout=300)
-    assert rig.leases(rig.there) == [(rig.vf[rig.there], MAC)]
+    assert leases(rig.there) == [(rig.vf[rig.there], MAC)]
     rig.here.sh(
         """until grep -q 'initiating migration' /var/log/libvirt/qemu/guest.log; do sleep 0.5; done
         kill -INT $(< /tmp/migrate.pid)""",
@@ -151,7 +111,7 @@ def test_inhw_migrate_there(rig):
 
 def test_drain_and_undrain_with_transient_teaming(rig):
     rig.here.sh("inhw vm drain", timeout=SLOW)
-    assert rig.plugged(rig.here) == []
+    assert plugged(rig.here) == []
     assert_returned(rig, rig.here)
     rig.wait_for_answers()
     rig.here.sh("inhw vm enable guest --teaming transient; inhw vm undrain", timeout=SLOW)
@@ -164,7 +124,7 @@ def test_inhw_migrate_back_to_a_host_with_no_free_vf(rig):
     destination.sh("virsh create --paused /dev/stdin", stdin=blocker, timeout=SLOW)
     refused = rig.here.sh(f"virsh migrate --live --unsafe guest {rig.uri()}", check=False, timeout=SLOW)
     assert refused.rc and "this host has no free VF" in refused.err
-    assert rig.plugged(rig.here) == [rig.vf[rig.here]]
+    assert plugged(rig.here) == [rig.vf[rig.here]]
     rig.wait_for_answers()
 
     wait_for_metric(destination, 'inhw_pool_free_vfs{pf="0000:01:00.0"} 0.0')
@@ -173,7 +133,7 @@ def test_inhw_migrate_back_to_a_host_with_no_free_vf(rig):
     assert "will run on virtio at the destination" in done.err
     rig.wait_for_answers()
     wait_for_metric(destination, 'reason="no-free-vf",steering="tap",vm="guest"} 1.0')
-    assert not rig.leases(destination)
+    assert not leases(destination)
     destination.sh("virsh destroy blocker")
     assert_offloaded(rig)
 
@@ -207,5 +167,53 @@ def test_libvirtd_and_ovs_restart(rig):
 
 def test_stopping_the_guest_returns_its_vf_without_the_service(rig):
     rig.here.sh("systemctl stop inhw; virsh destroy guest", timeout=SLOW)
-    assert (rig.leases(rig.here), vf_mac(rig.here)) == ([], NO_MAC)
+    assert (leases(rig.here), vf_mac(rig.here)) == ([], NO_MAC)
     assert_returned(rig, rig.here)
+
+
+def assert_twin_on_its_vfs(host):
+    wait(lambda: len(plugged(host, "twin")) == 2, "both VFs", timeout=300, pause=3)
+    leased = leases(host)
+    assert sorted(vf for vf, _ in leased) == sorted(plugged(host, "twin"))
+    assert sorted(mac for _, mac in leased) == [twin.MAC, twin.OVN_MAC]
+    wait_for_hardware(host, twin.MAC, twin.representor(host, twin.MAC), "vxlan_sys_4789", timeout=300)
+    representor = twin.representor(host, twin.OVN_MAC)
+    wait(lambda: twin.bound_by_ovn(host) == [representor], "OVN to bind the representor", timeout=300)
+    wait_for_hardware(host, twin.OVN_MAC, representor, "$(rep $LAB_PF0 0)")
+
+
+def test_after_a_power_cut_an_autostart_guest_gets_a_vf_for_each_nic_and_one_of_them_was_leased(rig):
+    host = rig.hv2
+    twin.hold_a_vf(host, rig.vf[host])
+    assert [vf for vf, _ in leases(host)] == [rig.vf[host]]
+    twin.prepare(host)
+    host.power_cut()
+    twin.start_ovn(host)
+    twin.start_pings(rig)
+    assert_twin_on_its_vfs(host)
+
+
+def test_a_guest_that_reboots_keeps_its_vfs_and_is_delivered_to_on_both_meanwhile(rig):
+    host, before = rig.hv2, leases(rig.hv2)
+    rig.hv1.sh(f"echo reboot -f | ip netns exec peer busybox nc {twin.ADDRESS} 23 &> /dev/null &")
+    wait(lambda: len(rig.delivered_to(host)) == 2, "delivery to both", timeout=120, pause=0.2)
+    host.until("(($(grep -c 'guest is up' /tmp/twin.console) >= 2))", timeout=300)
+    assert_twin_on_its_vfs(host)
+    assert leases(host) == before
+
+
+def test_a_saved_guest_holds_no_vf_and_gets_them_again_when_it_is_restored(rig):
+    host = rig.hv2
+    host.sh("inhw vm save twin /var/tmp/saved", timeout=SLOW)
+    assert "<hostdev" not in host.sh("virsh save-image-dumpxml /var/tmp/saved").out
+    wait(lambda: not leases(host), "its VFs to be returned", timeout=120)
+    host.sh("virsh restore /var/tmp/saved", timeout=SLOW)
+    assert_twin_on_its_vfs(host)
+
+
+def test_under_ovn_a_drained_guest_is_reached_on_its_tap(rig):
+    host = rig.hv2
+    host.sh("inhw vm drain", timeout=SLOW)
+    wait(lambda: [name[:4] for name in twin.bound_by_ovn(host)] == ["vnet"], "OVN to bind the tap", timeout=120)
+    host.sh(f"ip netns exec peer ping -c 1 -w 100 {twin.OVN_ADDRESS}")
+    assert (leases(host), plugged(host, "twin")) == ([], [])

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 from tests.lab.labkit import kernels
 from tests.lab.labkit.cache import LAB, digest, stage, step
+from tests.lab.labkit.qemu import accelerator
 from tests.lab.labkit.root import chroot, root
 
 MAC, ADDRESS, STANDBY = "52:54:00:00:00:50", "192.0.2.50", "ua-standby"
@@ -29,15 +30,15 @@ mknod tree/dev/null c 1 3
 (cd tree; find . | busybox cpio -o -H newc) > initrd
 strip vmlinux
 """
-# Emulation inside emulation is a hundred times slower than the machine, so the kernel skips what it can.
+# The nested guest is slow, so its kernel skips what it can.
 ARGUMENTS = (
-    "console=ttyS0 quiet mitigations=off no_timer_check lpj=1000000 tsc=reliable nosmp nowatchdog cryptomgr.notests "
-    "rcupdate.rcu_cpu_stall_suppress=1 initcall_blacklist=tracer_init_tracefs,trace_eval_init,"
+    "console=ttyS0 quiet panic=-1 mitigations=off no_timer_check lpj=1000000 tsc=reliable nosmp nowatchdog "
+    "cryptomgr.notests rcupdate.rcu_cpu_stall_suppress=1 initcall_blacklist=tracer_init_tracefs,trace_eval_init,"
     "nf_conntrack_standalone_init,nf_nat_init,nf_tables_module_init,nf_flow_table_module_init,ct_init_module,"
     "ext4_init_fs,ctnetlink_init,pty_init"
 )
 DOMAIN = f"""
-<domain type='qemu'>
+<domain type='{{type}}'>
   <name>guest</name>
   <memory unit='MiB'>80</memory>
   <os>
@@ -104,7 +105,7 @@ journalctl -o short-precise -u inhw -u libvirtd -n 30 --no-hostname
 tr -d ' \\n' < /var/lib/inhw/leases.json; echo
 ovs-ofctl dump-flows br0; ovs-appctl fdb/show br0; ovs-appctl dpctl/dump-flows --names
 timeout 20 virsh dumpxml guest --xpath '//hostdev'
-tail -n 5 /var/log/libvirt/qemu/guest.log /tmp/guest.console /tmp/probe.log /tmp/migrate.log
+tail -n 5 /var/log/libvirt/qemu/guest.log /tmp/guest.console /tmp/probe.log /tmp/migrate.log /tmp/twin.*
 """
 
 
@@ -120,6 +121,15 @@ def build_guest():
     return stage("nested-guest", digest(str(kernel), LAB / "nested/init", BUILD_GUEST), build)
 
 
+def domain_xml(quick=False):
+    """On emulated hypervisors a `quick` guest runs under their KVM, at several times the speed.
+
+    QEMU's emulation of that can deliver an interrupt twice, and the guest then resets once in a while. So it is only
+    for a guest whose reset would do no harm.
+    """
+    return DOMAIN.format(type="kvm" if quick and accelerator() != "kvm" else "qemu")
+
+
 def wait(condition, what, timeout=SLOW, pause=1.0):
     __tracebackhide__ = True
     deadline = time.monotonic() + timeout
@@ -127,6 +137,18 @@ def wait(condition, what, timeout=SLOW, pause=1.0):
         assert time.monotonic() < deadline, f"gave up after {timeout} s waiting for {what}"
         time.sleep(pause)
     return value
+
+
+def leases(host):
+    text = host.sh("cat /var/lib/inhw/leases.json", check=False).out
+    return [(lease["vf"], lease["mac"]) for lease in json.loads(text)["leases"]] if text else []
+
+
+def plugged(host, domain="guest"):
+    """The host address of each VF in the running domain."""
+    xml = host.sh(f"virsh dumpxml {domain} --xpath //hostdev/source/address").out
+    parts = re.findall(r'domain="0x(\w+)" bus="0x(\w+)" slot="0x(\w+)" function="0x(\w+)"', xml)
+    return ["{}:{}:{}.{}".format(*address) for address in parts]
 
 
 @dataclass(frozen=True)
@@ -139,7 +161,7 @@ class Probes:
 
 
 class Rig:
-    def __init__(self, hosts, probes_a_second=10):
+    def __init__(self, hosts, probes_a_second=4):
         self.rate = probes_a_second
         self.hosts = self.hv1, self.hv2 = tuple(hosts)
         self.here, self.there = self.hosts
@@ -149,18 +171,21 @@ class Rig:
         with ThreadPoolExecutor() as pool:
             return list(pool.map(work, self.hosts))
 
-    def boot(self, guest):
-        """hv2 is set up while the guest boots on hv1, which takes one core two minutes."""
+    def boot(self, guest, quick=False):
+        """hv2 is set up while the guest boots on hv1."""
         self._set_up(self.hv1, guest, PEER)
         start = "systemctl start inhw & virsh define /dev/stdin; inhw vm enable guest; wait $!; virsh start guest"
-        self.hv1.sh(start, stdin=DOMAIN, timeout=SLOW)
+        self.hv1.sh(start, stdin=domain_xml(quick), timeout=SLOW)
         self._set_up(self.hv2, guest)
         self.hv2.sh("systemctl start inhw", timeout=SLOW)
         self.hv1.sh("vf_netns $LAB_PF0 0 peer 192.0.2.1/24")
         self.hv1.sh("until grep -q 'guest is up' /tmp/guest.console; do sleep 2; done", timeout=2 * SLOW)
+        self.start_probe()
+
+    def start_probe(self):
         self.hv1.until(f"ip netns exec peer ping -c1 -W5 {ADDRESS}", timeout=SLOW)
         probe = f"ip netns exec peer nice -n -10 python3 -IS /opt/nested/probe.py {ADDRESS} {self.rate}"
-        self.hv1.sh(f"{probe} > /tmp/probe.log 2>&1 & echo $! > /tmp/probe.pid; touch /tmp/probe.log")
+        self.hv1.sh(f": > /tmp/probe.log; {probe} >> /tmp/probe.log 2>&1 & echo $! > /tmp/probe.pid")
 
     def _set_up(self, host, guest, peer=""):
         here, index = int(host.name[-1]), POOL_INDEX[host.name]
@@ -204,21 +229,11 @@ class Rig:
 
         wait(answered, "the guest to answer", timeout=300)
 
-    def leases(self, host):
-        text = host.sh("cat /var/lib/inhw/leases.json", check=False).out
-        return [(lease["vf"], lease["mac"]) for lease in json.loads(text)["leases"]] if text else []
-
     def delivered_to(self, host):
         """The ports that Open vSwitch would give the guest's frames to."""
         flows = host.sh("ovs-ofctl --names dump-flows br0").out
         actions = re.search(r'in_port="inhw-\w+b" actions=(\S+)', flows)
         return set(re.findall(r'output:"?(\w+)', actions[1])) if actions else set()
-
-    def plugged(self, host):
-        """The host address of each VF in the running domain."""
-        xml = host.sh("virsh dumpxml guest --xpath //hostdev/source/address").out
-        parts = re.findall(r'domain="0x(\w+)" bus="0x(\w+)" slot="0x(\w+)" function="0x(\w+)"', xml)
-        return ["{}:{}:{}.{}".format(*address) for address in parts]
 
     def wait_for_vf(self, timeout=300):
         wanted = {self.representor[self.here]}

@@ -30,9 +30,11 @@ KERNEL_FAULT = re.compile(
 
 def _qemu(accel: str) -> list[str]:
     share = root() / "usr/share"
+    # QEMU emulates AMD's virtualization, so that a hypervisor can run a guest under its own KVM.
+    cpu = "Nehalem" if accel == "kvm" else "Nehalem,vendor=AuthenticAMD,+svm,+npt"
     return [
         *program("qemu-system-x86_64"),
-        *f"-accel {accel} -cpu Nehalem -smp 2 -nodefaults -no-user-config -display none".split(),
+        *f"-accel {accel} -cpu {cpu} -smp 2 -nodefaults -no-user-config -display none".split(),
         *("-M", "q35,kernel-irqchip=split,sata=off,smbus=off,i8042=off"),
         *("-L", str(share / "qemu"), "-L", str(share / "seabios")),
     ]

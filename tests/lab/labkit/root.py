@@ -11,7 +11,7 @@ KEYRING = "/usr/share/keyrings/debian-archive-keyring.gpg"
 PACKAGES = (
     "systemd-sysv udev dbus kmod procps busybox-static man-db strace "
     "iproute2 ethtool pciutils iputils-ping iputils-arping tcpdump conntrack nftables curl jq "
-    "openvswitch-switch prometheus promtool python3 python3-venv python3-libvirt "
+    "openvswitch-switch ovn-central ovn-host prometheus promtool python3 python3-venv python3-libvirt "
     "libvirt-daemon-system libvirt-clients qemu-system-x86 qemu-utils "
     "linux-image-amd64 linux-headers-amd64 "
     "linux-source-6.12 gcc libc6-dev make flex bison bc libelf-dev xz-utils"
