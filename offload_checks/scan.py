@@ -159,7 +159,7 @@ class _Scan:
         self._in_ovs = outlined(in_ovs, self.history) if self._fold else list(in_ovs)
         if not offloading and not list(self.vswitchd.dump("tc", expected)):
             self._disown(owned)
-        elif all_text or not offloading or "tc" in self.failures or 0 < filters <= SMALL_HOST:
+        elif all_text or not offloading or self._is_small(filters):
             self._describe_through_ovs(owned, expected)
         if self.vswitchd.skipped_lines:
             raise OvsError(
@@ -179,6 +179,11 @@ class _Scan:
             self.fail("tc", error, seconds)
         else:
             self.sources["tc"] = Source(seconds)
+
+    def _is_small(self, filters: int) -> bool:
+        if "tc" in self.failures:  # OVS may know of filters that we could not read
+            return max(filters, (self.upcalls and self.upcalls.tc_flows) or 0) <= SMALL_HOST
+        return 0 < filters <= SMALL_HOST
 
     def _disown(self, hooks: Iterable[Hook]) -> None:
         for hook in hooks:

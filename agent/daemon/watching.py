@@ -15,6 +15,7 @@ from agent.daemon.settings import Settings
 from agent.daemon.state import Board, DoctorFinding, Perishable, Scans, State, expiry
 from agent.daemon.traffic import account_between_scans, add_traffic
 from offload_checks.assessment import Report, assess
+from offload_checks.causes.table import CAUSES
 from offload_checks.counters import read_counters
 from offload_checks.doctor import examine
 from offload_checks.host import HostState
@@ -82,6 +83,7 @@ class Scanner:
         self._board = board
         self._inventory = inventory
         self._settings = settings
+        CAUSES.read()  # now, since an upgrade may replace its files under us
         self._previous: Sample | None = None
         self._pacer = Pacer(time.monotonic(), time.process_time())
         self._failures = Conditions(logger)

@@ -12,11 +12,6 @@ from dataclasses import dataclass
 from offload_checks.causes.table import CAUSES
 
 _LAYERS = {"ovs": {"ovs"}, "nic": {"tc"}}
-_PHRASES = {
-    phrase: (cause, frozenset(needs.split()) | _LAYERS.get(entry.section, set()))
-    for cause, entry in CAUSES.items()
-    for phrase, needs in entry.messages.items()
-}
 _FAILED = re.compile(
     r"failed to offload flow: (Operation not supported|No such (?:file or directory|device)|Invalid argument"
     r"|File exists|No space left on device|Cannot allocate memory|Device or resource busy|[\w ]{1,40}(?=: ))"
@@ -41,9 +36,18 @@ class Message:
 
 
 @functools.cache
+def _phrases() -> dict[str, tuple[str, frozenset[str]]]:
+    return {
+        phrase: (cause, frozenset(needs.split()) | _LAYERS.get(entry.section, set()))
+        for cause, entry in CAUSES.items()
+        for phrase, needs in entry.messages.items()
+    }
+
+
+@functools.cache
 def _any_phrase() -> re.Pattern[str]:
     """The longest first, and no digit after a number: action type 2 is not type 20. Most commands never need it."""
-    phrases = sorted(_PHRASES, key=len)[::-1]
+    phrases = sorted(_phrases(), key=len)[::-1]
     return re.compile("|".join(re.escape(phrase) + r"(?![0-9])" * phrase[-1].isdigit() for phrase in phrases))
 
 
@@ -54,7 +58,7 @@ def recognise(line: str, drivers: Collection[str] = ()) -> Message | None:
         cause = "unknown" if refused else "tc-add-failed"
         return Message(found[0], cause, frozenset({"ovs"}), found[2], routine=refused, vague=True)
     if found := _any_phrase().search(line):
-        cause, needs = _PHRASES[found[0]]
+        cause, needs = _phrases()[found[0]]
         if "received NAK" in line and "tc" in needs:
             needs -= {"tc"}  # under skip_sw a driver's refusal leaves the flow in the OVS datapath
         text = _quoted(line, found.start())

@@ -58,14 +58,12 @@ def decode(dump: Dump, terse: bool) -> Iterator[Rows]:
     return dump.through(native.RowReader(in_c)) if in_c else batches.rows_of(dump.through(Sorter()))
 
 
-def _chains(hook: Hook) -> list[bytes]:
-    listed = (
-        netlink.attributes(each, TCMSG.size) for each in netlink.replies(netlink.ROUTE, _GETCHAIN, hook.address())
-    )
-    return [netlink.attribute(TCA_CHAIN, each[TCA_CHAIN]) for each in listed if TCA_CHAIN in each]
+def _chains(hook: Hook) -> list[int]:
+    replies = netlink.replies(netlink.ROUTE, _GETCHAIN, hook.address())
+    return [netlink.number(netlink.attributes(each, TCMSG.size).get(TCA_CHAIN, b"")) for each in replies]
 
 
-def _read_chain(filters: HookFilters, hook: Hook, chain: bytes, terse: bool) -> None:
+def _read_chain(filters: HookFilters, hook: Hook, chain: int, terse: bool) -> None:
     for capacity in _CAPACITIES[1:]:
         dump = dump_filters(hook, chain, terse=terse, capacity=capacity)
         filters.add(decode(dump, terse))
@@ -74,19 +72,20 @@ def _read_chain(filters: HookFilters, hook: Hook, chain: bytes, terse: bool) -> 
     raise OSError(errno.EAGAIN, "its priorities come and go too fast for the kernel to dump them whole")
 
 
-def dump_filters(hook: Hook, chain: bytes = b"", *, terse: bool, capacity: int = _CAPACITIES[0]) -> Dump:
-    """`chain` is an attribute."""
-    request = hook.address() + chain + _TERSE * terse
+def dump_filters(hook: Hook, chain: int | None = None, *, terse: bool, capacity: int = _CAPACITIES[0]) -> Dump:
+    request = (hook.address() if chain is None else hook.filter_address(chain, 0, 0)) + _TERSE * terse
     return Dump(netlink.datagrams(netlink.ROUTE, _GETTFILTER, request, capacity=capacity), capacity)
 
 
-def read_filter(hook: Hook, chain: int, priority: int, handle: int) -> bytes | None:
+def read_filter(hook: Hook, chain: int, priority: int, handle: int, tries: int = 3) -> bytes | None:
     """One filter in full, or None if it has gone. Raises OSError."""
     try:
         request = hook.filter_address(chain, priority, handle)
         return next(netlink.replies(netlink.ROUTE, _GETTFILTER, request, dump=False), None)
     except OSError as error:
-        # EINVAL is the answer when its chain, qdisc or block went with it.
-        if error.errno in (errno.ENOENT, errno.ENODEV, errno.EINVAL):
+        if error.errno in (errno.ENOENT, errno.ENODEV):
             return None
-        raise
+        if error.errno != errno.EINVAL or tries == 1:
+            raise
+    # EINVAL can mean that its chain went with it. Any other refusal must not pass for a flow that has expired.
+    return read_filter(hook, chain, priority, handle, tries - 1) if chain in _chains(hook) else None

@@ -37,7 +37,7 @@ class RowReader:
     def __init__(self, decode: Decode) -> None:
         self._decode = decode
         # Anonymous memory costs nothing until it is written, and most hooks have few filters.
-        self._space = mmap.mmap(-1, len(_KINDS) * len(_TYPES) * _CAPACITY * 8)
+        self._space = mmap.mmap(-1, len(_KINDS) * len(_TYPES) * _CAPACITY * 8, mmap.MAP_PRIVATE)
         self._address = ctypes.addressof(ctypes.c_char.from_buffer(self._space))
         self._rows = array("Q", [0]) * len(_KINDS)
 

@@ -10,7 +10,7 @@ import pytest
 
 from agent.cli import run
 from tests.lab.card_rig import KNOBS
-from tests.lab.causes_rig import Case, Traffic, bridge, check, ipv4, ipv6, tcp, udp
+from tests.lab.causes_rig import CROWD, Case, Traffic, bridge, causes_by_ufid, check, crowded, ipv4, ipv6, tcp, udp
 
 OUT = "output:pf0vf1"
 FIRST_FRAGMENT = ipv4(fragment=0x2000)
@@ -128,13 +128,23 @@ def traffic(hv, plain):
 
 
 @pytest.fixture(scope="module")
-def report(hv, traffic):
-    report = check(
-        hv, until=lambda report: all(any(traffic.causes(report, name)) for name in ("silent peer", "from the host"))
-    )
+def reports(hv, traffic):
+    """With the text of OVS's dump, and with that of tc's."""
+
+    def leaks_show(report):
+        return all(any(traffic.causes(report, name)) for name in ("silent peer", "from the host"))
+
+    report = check(hv, until=leaks_show)
     hv.sh(SAVE)
+    with crowded(hv):
+        busy = check(hv, until=leaks_show)
     traffic.stop()
-    return report
+    return report, busy
+
+
+@pytest.fixture(scope="module")
+def report(reports):
+    return reports[0]
 
 
 @pytest.fixture(scope="module")
@@ -182,6 +192,13 @@ def test_explain_agrees_with_check(traffic, report, saved, files, capsys):
                     verdicts[name, flow["ufid"]] = (each["in_port"], each["place"], each["layer"], each["chain"], cause)
     assert len(ours) >= 15
     assert ours == theirs
+
+
+def test_a_busy_host_gets_the_same_causes_from_tc_alone(reports):
+    report, busy = reports
+    assert busy["summary"]["flows"]["hardware"] > CROWD
+    causes = causes_by_ufid(report)
+    assert causes_by_ufid(busy, among=causes) == causes
 
 
 def test_the_flow_limit_is_reported_for_the_host(hv, report):

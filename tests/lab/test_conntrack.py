@@ -5,7 +5,7 @@ import json
 import pytest
 
 from agent.cli import run
-from tests.lab.causes_rig import Case, Traffic, bridge, check, ipv4, tcp
+from tests.lab.causes_rig import Case, Traffic, bridge, causes_by_ufid, check, crowded, ipv4, tcp
 
 # A firewall that translates a's address. Traffic of the cases below never gets here: their rules rank higher.
 FIREWALL = """
@@ -117,6 +117,13 @@ def test_a_connection_that_is_not_in_the_card(traffic, report, name):
     (flow,) = traffic.flows(report, name)
     assert (flow["place"], flow["cause"]["id"]) == ("hardware", CASES[name].cause), flow
     assert CASES[name].evidence in flow["cause"]["evidence"]
+
+
+def test_a_busy_host_follows_the_same_chains_from_tc_alone(host, traffic, report):
+    causes = causes_by_ufid(report)
+    with crowded(host):
+        busy = check(host, until=lambda busy: causes.keys() <= causes_by_ufid(busy).keys())
+    assert causes_by_ufid(busy, among=causes) == causes
 
 
 def test_explain_follows_the_same_chains(host, traffic, report, tmp_path, capsys):

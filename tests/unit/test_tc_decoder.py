@@ -146,6 +146,16 @@ def test_a_dump_that_fails_is_never_taken_for_an_empty_one(monkeypatch):
         dump.read_filters(HOOK)
 
 
+def test_a_refused_filter_is_taken_for_gone_only_if_its_chain_has_gone(monkeypatch):
+    def ask(_protocol, kind, *_, **__):
+        return [framed(2, struct.pack("=i16x", -errno.EINVAL))] if kind == 46 else [datagram([flower(chain=3)]), DONE]
+
+    monkeypatch.setattr(netlink, "datagrams", ask)
+    assert dump.read_filter(HOOK, 4, 2, 1) is None
+    with pytest.raises(OSError, match="Invalid argument"):
+        dump.read_filter(HOOK, 3, 2, 1)
+
+
 def torn_kernel(monkeypatch, tears):
     """500 filters. The first few dumps end after one datagram, as when an earlier priority has gone."""
     messages, dumps = [flower(action(), handle=handle) for handle in range(1, 501)], itertools.count()

@@ -5,6 +5,8 @@ to the traits that a flow must have for the line to be about it (see `Shape.trai
 marks a line that healthy hosts print too.
 """
 
+from collections.abc import Iterator, Mapping
+from functools import cache
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -29,12 +31,33 @@ class Entry(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         return self.section == "expected"
 
 
+@cache
 def _load(section: Section) -> dict[str, Entry]:
     entries = msgspec.toml.decode(Path(__file__).with_name(f"{section}.toml").read_bytes(), type=dict[str, Entry])
     return {name: msgspec.structs.replace(entry, section=section) for name, entry in entries.items()}
 
 
-CAUSES = {name: entry for section in SECTIONS for name, entry in _load(section).items()}
+class _Table(Mapping[str, Entry]):
+    """Reads a file when it is first needed: parsing them all is a tenth of a check's start."""
+
+    def __getitem__(self, name: str) -> Entry:
+        for entries in map(_load, reversed(SECTIONS)):  # most hosts have only expected causes
+            if name in entries:
+                return entries[name]
+        raise KeyError(name)
+
+    def __iter__(self) -> Iterator[str]:
+        return (name for section in SECTIONS for name in _load(section))
+
+    def __len__(self) -> int:
+        return sum(len(_load(section)) for section in SECTIONS)
+
+    def read(self) -> None:
+        for section in SECTIONS:
+            _load(section)
+
+
+CAUSES = _Table()
 
 
 class Clue(NamedTuple):
