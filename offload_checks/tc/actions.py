@@ -18,6 +18,7 @@ from offload_checks.tc.fields import (
     native_decimal,
     native_hexadecimal,
     term,
+    tunnel_options,
 )
 from offload_checks.tc.layout import ACT_COOKIE, ACT_KIND, ACT_OPTIONS, Span
 from switchdev.netlink import attributes, every, number, spans, text
@@ -38,7 +39,6 @@ _ENCAPSULATION: tuple[tuple[str, Spelling, int], ...] = (
     ("tp_dst", decimal, 9),
 )
 _TUNNEL_ID, _NO_CHECKSUM, _TUNNEL_OPTIONS, _NO_FRAGMENTS = 7, 10, 11, 14
-_OPTION_TEXTS = {1: "geneve(...)", 2: "vxlan(gbp(...))", 3: "erspan(...)"}
 
 _EDIT = struct.Struct("=4s4sI12x")  # the bits to keep, the value, the offset
 _FIRST_EDIT, _EDITED_HEADERS, _EDITED_HEADER, _LONGEST_HEADER = 24, 5, 6, 40
@@ -168,7 +168,7 @@ def _encapsulation(action: _Action) -> str:
     header = joined(
         f"tun_id={hexadecimal(options[_TUNNEL_ID])}" if _TUNNEL_ID in options else "",
         *(action.field(*field) for field in _ENCAPSULATION),
-        *(_OPTION_TEXTS.get(kind, "") for kind in attributes(options.get(_TUNNEL_OPTIONS, b""))),
+        tunnel_options(options.get(_TUNNEL_OPTIONS, b"")),
         f"flags({'|'.join(flag for flag, is_set in flags.items() if is_set)})",
     )
     return f"set(tunnel({header}))"

@@ -3,9 +3,11 @@
 import socket
 from collections.abc import Callable
 
-from switchdev.netlink import Damaged, number
+from switchdev.netlink import Damaged, attributes, number
 
 Spelling = Callable[[bytes], str]
+
+_TUNNEL_OPTIONS = {1: "geneve(...)", 2: "vxlan(gbp(...))", 3: "erspan(...)"}
 
 
 def mac(value: bytes) -> str:
@@ -46,6 +48,10 @@ def masked(spell: Spelling, value: bytes, mask: bytes | None) -> str:
     if mask is None or not mask.strip(b"\xff"):
         return spell(value)
     return f"{spell(value)}/{_MASK_SPELLINGS.get(spell, spell)(mask)}"
+
+
+def tunnel_options(nested: bytes) -> str:
+    return joined(*(_TUNNEL_OPTIONS.get(kind, "") for kind in attributes(nested)))
 
 
 def term(name: str, *parts: str) -> str:

@@ -16,8 +16,9 @@ from offload_checks.tc.fields import (
     native_decimal,
     native_hexadecimal,
     term,
+    tunnel_options,
 )
-from switchdev.netlink import attributes, number
+from switchdev.netlink import number
 
 Keys = Mapping[int, bytes]
 Field = tuple[str, Spelling, int, int | None]  # the name, and the attributes of the value and of its mask
@@ -31,7 +32,6 @@ _IPV6 = b"\x86\xdd"
 _FRAGMENT, _FIRST = 1, 2
 _CT_FLAGS = {"new": 1, "est": 2, "rel": 4, "rpl": 32, "inv": 16, "trk": 8}
 _TUNNEL_FLAGS = {"df": 8, "csum": 4, "oam": 16}
-_TUNNEL_OPTIONS = {1: "geneve(...)", 2: "vxlan(gbp(...))", 3: "erspan(...)"}
 
 _TUNNEL: tuple[Field, ...] = (
     ("tun_id", hexadecimal, 26, None),
@@ -86,11 +86,11 @@ _TCP_FLAGS: Field = ("tcp_flags", hexadecimal, 71, 72)
 
 def match_text(keys: Keys, protocol: bytes) -> str:
     """`protocol` is the filter's own: the outermost Ethernet type."""
-    options = (_TUNNEL_OPTIONS.get(kind, "") for kind in attributes(keys.get(_ENC_OPTS, b"")))
+    options = tunnel_options(keys.get(_ENC_OPTS, b""))
     tunnel_flags = _signed(_TUNNEL_FLAGS, *(int.from_bytes(keys.get(_ENC_FLAGS + at, b"")) for at in (0, 1)))
     ct_state = _signed(_CT_FLAGS, *(number(keys.get(_CT_STATE + at, b"")) for at in (0, 1)))
     return joined(
-        term("tunnel", *_fields(keys, _TUNNEL), *options, term("flags", tunnel_flags)),
+        term("tunnel", *_fields(keys, _TUNNEL), options, term("flags", tunnel_flags)),
         term("ct_state", ct_state),
         *(term(field[0], _value(keys, field)) for field in _CONNTRACK),
         term("eth", *_fields(keys, _ETH)),
