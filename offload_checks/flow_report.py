@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from offload_checks.causes.table import CAUSES
-from offload_checks.flows import Cause, Confidence, Flow, Verdict
+from offload_checks.flows import Cause, Confidence, Flow, Verdict, headcount
 from ovs_flows.datapath import is_wildcard, terms
 
 _LONGEST_TEXT = 240
@@ -71,10 +71,8 @@ def groups(verdicts: Iterable[Verdict]) -> list[Group]:
 
 
 def by_place(verdicts: Iterable[Verdict]) -> dict[str, int]:
-    counts = {"hardware": 0, "software": 0, "unknown": 0}
-    for verdict in verdicts:
-        counts[verdict.flow.place] += verdict.flow.count
-    return counts
+    counts = headcount((verdict.flow.place, verdict.flow) for verdict in verdicts)
+    return {place: counts[place] for place in ("hardware", "software", "unknown")}
 
 
 def summarize(verdicts: Sequence[Verdict], skipped: int = 0) -> dict[str, Any]:
