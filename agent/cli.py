@@ -1,15 +1,13 @@
 """The `inhw` command: finds the subcommand and turns failures into a message and an exit status."""
 
 import importlib
-import io
-import os
 import pkgutil
 import signal
 import sys
 
 import click
 
-from agent import commands
+from agent import commands, outlets
 from agent.exits import Exit, Failure
 from agent.terminal import complain
 from ovs_flows.errors import OvsError
@@ -63,13 +61,9 @@ def run(arguments: list[str] | None = None) -> int:
 
 
 def main() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")
+    outlets.guard()
     status = run()
-    try:
-        sys.stdout.flush()
-    except BrokenPipeError:
-        # The reader left early, as `head` does. Keep the flush at exit from complaining again.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    if (error := outlets.output_error()) and not outlets.reader_left(error):
+        complain(f"the output is incomplete: {error.strerror}.")
+        status = status or Exit.USAGE
     sys.exit(status)

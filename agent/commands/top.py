@@ -13,6 +13,7 @@ import click
 
 from agent.exits import Exit, require_root
 from agent.options import Number, config_option, json_option
+from agent.outlets import output_error
 from agent.terminal import show, show_json
 
 if TYPE_CHECKING:
@@ -56,9 +57,10 @@ def command(interval: float, count: int | None, as_json: bool, config_path: Path
         if as_json:
             vms = [{"vm": vm, "ratio": paths.ratio, "packets": vars(paths)} for vm, paths in vm_packets(report).items()]
             show_json(report_json(report, False) | {"vms": vms})
-            sys.stdout.flush()
         else:
             show([*screen(report, PLAIN_HEIGHT), ""])
+        if output_error():
+            break
     return exit_status(report)
 
 
@@ -78,5 +80,5 @@ def _watch(reports: Iterator["Report"], interval: float) -> None:
 
     with full_screen() as present:
         watching = present(lambda _: ["Measuring. Press q to quit."], min(interval, 1))
-        while watching:
+        while watching and not output_error():
             watching = present(functools.partial(screen, next(reports)), interval)

@@ -252,6 +252,10 @@ class TestWhileSflowIsOn:
         frame = rig.hv.json("inhw top --json --count 1 --interval 0.5", check=False)
         assert (frame["status"], [each["vm"] for each in frame["vms"]]) == ("finding", ["web"])
 
+    def test_top_ends_with_its_verdict_when_its_reader_leaves(self, rig):
+        done = rig.hv.sh("inhw top --interval 0.5 | head -n 1", check=False)
+        assert (done.rc, done.err) == (1, "")
+
     @pytest.mark.parametrize(
         ("config", "reason"),
         [
@@ -322,7 +326,7 @@ class TestWhileSflowIsOn:
         assert started.startswith("fallback started") and "sample(" in started
 
 
-def test_tls_and_the_default_cpu_share(rig):
+def test_a_reload_turns_tls_on(rig):
     rig.hv.sh(
         "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=localhost "
         "-keyout /etc/inhw/tls.key -out /etc/inhw/tls.crt"
