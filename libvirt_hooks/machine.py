@@ -125,7 +125,8 @@ def _without_vf(seen: Situation, lease: Lease) -> list[Step]:
         return [Action.RELEASE]
     if seen.settled and seen.obstacle is None:
         # Connecting again is cheap, and a reset of the PF clears the MAC without a trace in the ports.
-        return [Action.CONNECT, Steering.BOTH, Action.ANNOUNCE, Phase.PLUGGING, Action.ATTACH]
+        meanwhile = Steering.BOTH if wire.can_do_both else Steering.TAP
+        return [Action.CONNECT, meanwhile, Action.ANNOUNCE, Phase.PLUGGING, Action.ATTACH]
     return on_tap if lease.phase in (Phase.IDLE, Phase.RESERVED) else [*on_tap, Phase.IDLE]
 
 

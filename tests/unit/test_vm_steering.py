@@ -185,6 +185,12 @@ def test_under_ovn_the_port_follows_the_guests_driver(driven, steps):
     assert decide(seen) == steps
 
 
+@pytest.mark.parametrize(("can_do_both", "state"), [(True, Steering.BOTH), (False, Steering.TAP)])
+def test_a_plug_begins_in_both_or_under_ovn_on_the_tap(can_do_both, state):
+    seen = Situation(0, replace(LEASE, phase=Phase.IDLE), Wire(can_do_both=can_do_both), active=True, running=True)
+    assert [step for step in decide(seen) if step in (*Steering, Action.ATTACH)] == [state, Action.ATTACH]
+
+
 def test_a_vf_comes_from_a_nic_that_serves_the_bridge():
     anywhere, other, own = PoolVf("1", "pf"), PoolVf("2", "pf", frozenset({"x"})), PoolVf("3", "pf", frozenset({"br0"}))
     assert [choose(pool, "br0") for pool in ([anywhere, other, own], [other, anywhere], [other])] == [
