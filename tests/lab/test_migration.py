@@ -53,10 +53,9 @@ def test_a_plain_start_gives_the_guest_an_offloaded_vf(rig):
     assert vf_mac(rig.here) == MAC
     (vm,) = rig.here.json("inhw vm status --json")["vms"]
     assert [(nic["vf"], nic["steering"]) for nic in vm["nics"]] == [(rig.vf[rig.here], "vf")]
-    names = rig.here.sh(
-        f"for port in vnet0 {rig.representor[rig.here]}; do ovs-vsctl get Interface $port external_ids:vm-name; done"
-    )
-    assert names.out.split() == ["guest", "guest"]
+    ports = rig.here.json("inhw check --json --interval 0", check=False)["ports"]
+    named = {port["name"]: port["vm"] for port in ports if port["vm"]}
+    assert named == {"vnet0": "guest", rig.representor[rig.here]: "guest"}
 
 
 def test_a_guest_that_unloads_its_driver_stays_reachable_and_both_keeps_to_its_vlan(rig):

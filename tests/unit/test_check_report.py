@@ -14,7 +14,7 @@ from offload_checks.sources.conntrack import count_connections, parse_entry
 from offload_checks.sources.kernel import parse_cpus
 from offload_checks.sources.vswitchd import parse_ports, parse_upcalls
 from offload_checks.trace import parse_refusals
-from ovs_flows.model import Switch
+from ovs_flows.model import Bridge, Interface, Port, Switch
 from switchdev.model import Eswitch, Inventory, Nic, Vf
 
 OFFLOADING = Switch("3.5.3", {"hw-offload": "true"})
@@ -52,6 +52,20 @@ def test_a_healthy_report():
     assert lines[-1] == "No finding."
     [flow] = report_json(report, show_all=False)["flows"]
     assert (flow["pf"], flow["vf"], flow["cause"]) == ("0000:03:00.0", 0, None)
+
+
+@pytest.mark.parametrize(
+    ("ids", "vm"),
+    [({"vm-id": "1234", "vm-name": "web"}, "web"), ({"vm-id": "1234"}, "1234"), ({"vm-uuid": "5678"}, "5678")],
+)
+def test_the_report_names_the_vm_behind_a_port(ids, vm):
+    bridge = Bridge("br0", (Port("pf0vf0", (Interface("pf0vf0", external_ids=ids),)),))
+    switch = Switch("3.5.3", {"hw-offload": "true"}, bridges=(bridge,))
+    report = assess(sample(switch=switch), sample(1, hardware=100, switch=switch))
+    document = report_json(report, show_all=False)
+    assert {port["name"]: port["vm"] for port in document["ports"]} == {"pf0vf0": vm, "pf0vf1": None}
+    assert [flow["vm"] for flow in document["flows"]] == [vm]
+    assert report_lines(report, show_all=False)[4].split()[:4] == ["pf0vf0", "representor", "0", vm]
 
 
 def test_no_traffic_gives_no_ratio():
