@@ -44,12 +44,12 @@ def test_cheap_scans_keep_the_interval_even_after_a_costly_one():
 
 
 @pytest.mark.parametrize(("cost", "share"), [(1, 0.05), (2, 0.05), (8, 0.05), (0.3, 0.001)])
-def test_costly_scans_settle_at_the_share(cost, share):
-    assert simulate([cost] * 30, share=share)[-1] == pytest.approx(cost / share, rel=0.01)
+def test_costly_scans_settle_a_tenth_under_the_share(cost, share):
+    assert cost / simulate([cost] * 30, share=share)[-1] == pytest.approx(0.9 * share, rel=0.01)
 
 
 def test_other_work_comes_out_of_the_share_but_never_starves_scans():
-    assert simulate([1] * 40, background=0.01)[-1] == pytest.approx(25, rel=0.02)
+    assert simulate([1] * 40, background=0.01)[-1] == pytest.approx(1 / 0.035, rel=0.02)
     assert simulate([1] * 40, background=0.5)[-1] == pytest.approx(40, rel=0.02)
 
 
