@@ -45,6 +45,10 @@ def test_a_guest_has_no_way_out(pair):
         assert host.json("ip -j route") == []
 
 
+def test_a_guest_runs_on_both_of_its_cpus(pair):
+    assert [host.sh("nproc").out for host in pair] == ["2\n", "2\n"]
+
+
 def test_each_cable_joins_the_same_port_of_both_hosts(pair):
     for number, host in enumerate(pair, 1):
         host.sh(f"for p in 0 1; do ip address add 198.18.$p.{number}/24 dev p$p; ip link set p$p mtu 9000 up; done")

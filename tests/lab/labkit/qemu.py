@@ -18,10 +18,12 @@ MEMORY = "4G"
 PORTS = (0, 1)
 PROBE_SECONDS = 20
 # The watchdogs are off because a starved emulator trips them.
+# QEMU 10.0 can misdirect one CPU's write to a device while another CPU changes the memory map, as sizing a PCI device
+# does. A lost end of interrupt hangs the guest. So the kernel starts on one CPU, and lab-cpu.service adds the other.
 KERNEL_ARGUMENTS = (
     "root=/dev/vda rw console=ttyS0 loglevel=5 systemd.show_status=error mitigations=off intel_iommu=on iommu=pt "
     "nowatchdog rcupdate.rcu_cpu_stall_suppress=1 no_timer_check tsc=reliable cryptomgr.notests "
-    "init_on_alloc=0 apparmor=0 audit=0"
+    "init_on_alloc=0 apparmor=0 audit=0 maxcpus=1"
 )
 KERNEL_FAULT = re.compile(
     r"\bBUG:|kernel BUG|WARNING: CPU|\bOops\b|Kernel panic|general protection fault,|unregister_netdevice: waiting"
