@@ -4,7 +4,6 @@ Its boot is the dearest thing in the lab, so each test leaves it running on a VF
 The last tests have a second guest, with two NICs.
 """
 
-import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -18,7 +17,7 @@ from tests.lab.vm_checks import (
     wait_for_hardware,
     wait_for_metric,
 )
-from tests.lab.vm_rig import MAC, SLOW, Rig, build_guest, leases, plugged, wait
+from tests.lab.vm_rig import MAC, SLOW, Rig, build_guest, hostdev, leases, plugged, wait
 
 pytestmark = pytest.mark.lean_kernel
 
@@ -26,8 +25,7 @@ NO_MAC = "00:00:00:00:00:00"
 STRANGER = "02:00:00:00:00:99"
 BLOCKER = """
 <domain type='qemu'><name>blocker</name><memory unit='MiB'>8</memory><os><type arch='x86_64'>hvm</type></os><devices>
-<hostdev type='pci' managed='yes'><source><address bus='0x{}' slot='0x{}' function='0x{}'/></source></hostdev>
-<controller type='usb' model='none'/><memballoon model='none'/></devices></domain>
+{}<controller type='usb' model='none'/><memballoon model='none'/></devices></domain>
 """
 
 
@@ -119,7 +117,7 @@ def test_drain_and_undrain_with_transient_teaming(rig):
 
 def test_inhw_migrate_back_to_a_host_with_no_free_vf(rig):
     destination = rig.there
-    blocker = BLOCKER.format(*re.split("[:.]", rig.vf[destination])[1:])
+    blocker = BLOCKER.format(hostdev(rig.vf[destination]))
     destination.sh("virsh create --paused /dev/stdin", stdin=blocker, timeout=SLOW)
     refused = rig.here.sh(f"virsh migrate --live --unsafe guest {rig.uri()}", check=False, timeout=SLOW)
     assert refused.rc and "this host has no free VF" in refused.err
@@ -210,9 +208,49 @@ def test_a_saved_guest_holds_no_vf_and_gets_them_again_when_it_is_restored(rig):
     assert_twin_on_its_vfs(host)
 
 
+def test_a_bandwidth_limit_takes_that_nics_vf_away_and_the_guest_stays_reachable(rig):
+    host = rig.hv2
+    host.sh(f"virsh domiftune twin {twin.MAC} --live --outbound 10000", timeout=SLOW)
+    wait(lambda: [mac for _, mac in leases(host)] == [twin.OVN_MAC], "one VF to be returned", timeout=200)
+    (vm,) = host.json("inhw vm status twin --json", check=False)["vms"]
+    (limited,) = (nic for nic in vm["nics"] if nic["mac"] == twin.MAC)
+    assert (limited["vf"], limited["reason"]) == (None, "refused") and "<bandwidth>" in limited["detail"]
+    assert len(plugged(host, "twin")) == 1
+    rig.hv1.sh(f"ip netns exec peer ping -c 1 -w 100 {twin.ADDRESS}")
+
+
+def test_a_guest_without_failover_runs_on_virtio_though_a_vf_is_free(rig):
+    host, mac = rig.hv2, "52:54:00:00:00:53"
+    twin.define_without_a_kernel(host, "bare", mac)
+    host.sh("inhw vm enable bare; virsh start bare", timeout=SLOW)
+    wait_for_metric(host, f'mac="{mac}",reason="no-failover",steering="tap",vm="bare"}} 1.0')
+    wait_for_metric(host, 'inhw_pool_free_vfs{pf="0000:01:00.0"} 1.0')
+    assert plugged(host, "bare") == []
+    host.sh("virsh destroy bare", timeout=SLOW)
+
+
+def test_enable_names_a_wrong_machine_type_and_changes_nothing(rig):
+    host = rig.hv2
+    twin.define_without_a_kernel(host, "old", "52:54:00:00:00:54", machine="pc")
+    before = host.sh("virsh dumpxml old").out
+    refused = host.sh("inhw vm enable old", check=False)
+    assert refused.rc == 1 and "Change it to q35" in refused.err
+    assert host.sh("virsh dumpxml old").out == before
+
+
 def test_under_ovn_a_drained_guest_is_reached_on_its_tap(rig):
     host = rig.hv2
     host.sh("inhw vm drain", timeout=SLOW)
     wait(lambda: [name[:4] for name in twin.bound_by_ovn(host)] == ["vnet"], "OVN to bind the tap", timeout=120)
+    host.sh(f"ip netns exec peer ping -c 1 -w 100 {twin.OVN_ADDRESS}")
+    assert (leases(host), plugged(host, "twin")) == ([], [])
+
+
+def test_a_disabled_guest_keeps_running_and_gets_no_vf(rig):
+    host = rig.hv2
+    host.sh("inhw vm disable twin; inhw vm undrain", timeout=SLOW)
+    stored = host.sh("virsh dumpxml --inactive twin").out
+    assert "inhw" not in stored and "<teaming" not in stored
+    wait_for_metric(host, 'inhw_pool_free_vfs{pf="0000:01:00.0"} 2.0')
     host.sh(f"ip netns exec peer ping -c 1 -w 100 {twin.OVN_ADDRESS}")
     assert (leases(host), plugged(host, "twin")) == ([], [])

@@ -15,9 +15,6 @@ OVN_NIC = f"""
       <mac address='{OVN_MAC}'/><model type='virtio'/><driver name='qemu'/><rom enabled='no'/>
     </interface>
   </devices>"""
-# It never runs, but it comes with a VF, so the hook leases that and adds its ports.
-VICTIM = """<hostdev type='pci' managed='yes'><source><address bus='0x{}' slot='0x{}' function='0x{}'/></source>
-<alias name='ua-inhw-vf-{}'/><teaming type='transient' persistent='{}'/></hostdev></devices>"""
 BEFORE_THE_CUT = f"""
 sed -i 's/^vm_pool = .*/vm_pool = {list(POOL)}/' /etc/inhw/config.toml
 ovs-vsctl add-br br-int -- set-fail-mode br-int secure -- set Open_vSwitch . external_ids:ovn-encap-type=geneve \\
@@ -44,12 +41,18 @@ def _domain(name, mac):
 
 
 def hold_a_vf(host, vf):
+    """The domain never runs, but it comes with a VF, so the hook leases that and adds its ports."""
     mac = "52:54:00:00:00:5f"
-    hostdev = VICTIM.format(*re.split("[:.]", vf)[1:], mac.replace(":", ""), vm_rig.STANDBY)
-    xml = _domain("victim", mac).replace("</devices>", hostdev)
+    xml = _domain("victim", mac).replace("</devices>", vm_rig.hostdev(vf, mac) + "</devices>")
     # Its port outlives the power cut, and libvirt would trip over that if it had a name such as vnet3.
     xml = xml.replace("</interface>", "<teaming type='persistent'/><target dev='victim0'/></interface>")
     host.sh("virsh create --paused /dev/stdin", stdin=xml, timeout=SLOW)
+
+
+def define_without_a_kernel(host, name, mac, machine="q35"):
+    """Its firmware finds nothing to boot, so it never accepts failover."""
+    xml = re.sub("<kernel>.*</cmdline>", "", _domain(name, mac)).replace("q35", machine)
+    host.sh("virsh define /dev/stdin", stdin=xml, timeout=SLOW)
 
 
 def prepare(host):

@@ -130,6 +130,17 @@ def domain_xml(quick=False):
     return DOMAIN.format(type="kvm" if quick and accelerator() != "kvm" else "qemu")
 
 
+def source_address(vf):
+    return "<address domain='0x{}' bus='0x{}' slot='0x{}' function='0x{}'/>".format(*re.split("[:.]", vf))
+
+
+def hostdev(vf, mac=None):
+    """With a MAC it is that NIC's transient primary."""
+    alias = f"<alias name='ua-inhw-vf-{mac.replace(':', '')}'/>" if mac else ""
+    teaming = f"<teaming type='transient' persistent='{STANDBY}'/>" if mac else ""
+    return f"<hostdev type='pci' managed='yes'><source>{source_address(vf)}</source>{alias}{teaming}</hostdev>"
+
+
 def wait(condition, what, timeout=SLOW, pause=1.0):
     __tracebackhide__ = True
     deadline = time.monotonic() + timeout
