@@ -5,6 +5,7 @@ import os
 
 import pytest
 
+from tests.lab.labkit import kernels, openvswitch
 from tests.lab.labkit.lab import Lab, prepare
 from tests.lab.labkit.turns import turn
 
@@ -18,17 +19,17 @@ class Labs:
         self._session = session
         self._current = None
 
-    def take_turn(self, kernel="stock"):
+    def take_turn(self, kernel=kernels.DEFAULT, ovs=openvswitch.DEFAULT):
         if os.geteuid():
             pytest.fail("The lab needs root. Use `make test-lab`.", pytrace=False)
-        prepare(kernel)
+        prepare(kernel, ovs)
         self._session.enter_context(turn())
 
     @contextlib.contextmanager
-    def start(self, hosts=1, kernel="stock"):
+    def start(self, hosts=1, kernel=kernels.DEFAULT, ovs=openvswitch.DEFAULT, **card):
         self.stop()
-        self.take_turn(kernel)
-        self._current = lab = Lab(hosts, kernel)
+        self.take_turn(kernel, ovs)
+        self._current = lab = Lab(hosts, kernel, ovs=ovs, **card)
         yield lab.hosts
         if self._current is lab:
             self.stop()
@@ -68,7 +69,7 @@ def no_kernel_fault(labs):
 
 @pytest.fixture(scope="module")
 def hv(labs):
-    """One hypervisor on Debian's kernel."""
+    """One hypervisor on Debian 12's kernel, 6.1."""
     with labs.start() as hosts:
         yield hosts[0]
 

@@ -9,13 +9,17 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import TypeVar
 
 LAB = Path(__file__).resolve().parents[1]
 CHECKOUT = LAB.parents[1]
 CACHE = Path(os.environ.get("INHW_LAB_CACHE") or Path.home() / ".cache/inhw-lab").resolve()
 PROGRESS_SECONDS = 15
 UNUSED_SECONDS = 24 * 3600
+
+T = TypeVar("T")
 
 
 class LabError(Exception):
@@ -45,7 +49,7 @@ def _building(name: str) -> Iterator[None]:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            say(f"waiting for another process to build the {name}")
+            say(f"waiting for the {name} to be built")
             fcntl.flock(lock, fcntl.LOCK_EX)
         yield
 
@@ -75,6 +79,11 @@ def _prune(name: str) -> None:
         done = old / "done"
         if not done.exists() or time.time() - done.stat().st_mtime > UNUSED_SECONDS:
             shutil.rmtree(old)
+
+
+def in_parallel(jobs: Sequence[Callable[[], T]]) -> list[T]:
+    with ThreadPoolExecutor() as pool:
+        return list(pool.map(lambda job: job(), jobs))
 
 
 def tied(command: Sequence[str | Path]) -> list[str]:

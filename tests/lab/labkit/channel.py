@@ -67,7 +67,7 @@ class Channel:
                     self._dispatch(json.loads(line))
 
     def _dispatch(self, message: Message) -> None:
-        if message["op"] == "on":
+        if message["op"] in ("on", "firmware"):
             threading.Thread(target=self._relay, args=(message,), daemon=True).start()
         elif message["op"] == "hello":
             for waiting in list(self._inboxes.values()):
@@ -81,12 +81,17 @@ class Channel:
 
         with contextlib.suppress(OSError):  # the lab ended first
             try:
-                if message["host"] not in self._peers:
-                    raise LabError(f"no host {message['host']}: this lab has {', '.join(self._peers)}. See --hosts.")
-                rc = self._peers[message["host"]].execute(
-                    message["argv"], base64.b64decode(message["data"]), answer, None
-                )
+                rc = self._serve(message, answer)
             except LabError as error:
-                answer("err", f"on: {error}\n".encode())
+                answer("err", f"{message['op']}: {error}\n".encode())
                 rc = 255
             self._send("exit", message["id"], rc=rc)
+
+    def _serve(self, message: Message, answer: Sink) -> int | None:
+        """Do what a script in the guest asks of the harness."""
+        if message["op"] == "firmware":
+            self._machine.set_firmware(message["name"], message["value"])
+            return 0
+        if message["host"] not in self._peers:
+            raise LabError(f"no host {message['host']}: this lab has {', '.join(self._peers)}. See --hosts.")
+        return self._peers[message["host"]].execute(message["argv"], base64.b64decode(message["data"]), answer, None)

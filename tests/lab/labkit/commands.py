@@ -1,24 +1,25 @@
 """The commands tests/lab/run and tests/lab/build."""
 
 import argparse
+import functools
 import os
 import signal
 import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from . import disk, kernels
-from .cache import CACHE, LabError, say
+from . import disk, firmware, kernels, openvswitch
+from .cache import CACHE, LabError, in_parallel, say
 from .host import CommandFailed
 from .lab import Lab, prepare
+from .qemu import DEFAULT_VFS
 from .turns import turn
 
 LAB_FAILED = 125
 PARTS: dict[str, Callable[[], Path]] = {
     "image": disk.image,
-    "card": lambda: kernels.card("stock"),
-    "lean": lambda: kernels.kernel("lean").image,
-    "lean-card": lambda: kernels.card("lean"),
+    "firmware": firmware.library,
+    **{name: functools.partial(kernels.files, name) for name in (*kernels.PACKAGED, "lean")},
 }
 
 
@@ -51,7 +52,10 @@ def run() -> int:
         epilog=f"The status is {LAB_FAILED} if the lab fails or a guest's kernel reports a fault. See docs/lab.md.",
     )
     parser.add_argument("--hosts", type=int, choices=(1, 2), default=1, help="with 2, `on hv2 COMMAND` works")
-    parser.add_argument("--kernel", choices=kernels.NAMES, default="stock")
+    parser.add_argument("--kernel", choices=kernels.NAMES, default=kernels.DEFAULT, help="default: %(default)s")
+    parser.add_argument("--ovs", choices=openvswitch.VERSIONS, default=openvswitch.DEFAULT, help="default: %(default)s")
+    parser.add_argument("--loop", action="store_true", help="cable each host's two ports to each other")
+    parser.add_argument("--vfs", type=int, default=DEFAULT_VFS, help="the most VFs of a port; default: %(default)s")
     parser.add_argument("--timeout", type=float, metavar="SECONDS", help="end the script after this long")
     parser.add_argument("script", type=argparse.FileType("rb"), help="a file, or - for standard input")
     parser.add_argument("arguments", nargs="*", default=[], help="passed to the script")
@@ -59,9 +63,9 @@ def run() -> int:
 
     def work() -> int:
         script = options.script.read()
-        prepare(options.kernel)
+        prepare(options.kernel, options.ovs)
         with turn():
-            lab = Lab(options.hosts, options.kernel)
+            lab = Lab(options.hosts, options.kernel, ovs=options.ovs, loop=options.loop, vfs=options.vfs)
             try:
                 lab.hosts[0].write("/run/lab-script", script)
                 command = ["bash", "/run/lab-script", *options.arguments]
@@ -83,8 +87,7 @@ def build() -> int:
     options = parser.parse_args()
 
     def work() -> int:
-        for part in options.parts:
-            print(PARTS[part]())
+        print(*in_parallel([PARTS[part] for part in options.parts]), sep="\n")
         return 0
 
     return _as_root(work)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from .cache import CACHE, CHECKOUT, LAB, digest, stage, step
-from .kernels import card
+
 from .root import chroot, root
 
 PYTHON = "/opt/inhw/venv/bin/python"
@@ -23,17 +23,13 @@ def image() -> Path:
     return stage("image", inputs, _build_image) / "disk.raw"
 
 
-def working_tree(kernel: str) -> bytes:
-    """A tar archive to unpack at /: inhw as it is now, compiled, with the card and the guest tools."""
-    module = card(kernel)
+def working_tree() -> bytes:
+    """A tar archive to unpack at /: inhw as it is now, compiled, with the guest tools."""
     with tempfile.TemporaryDirectory(dir=CACHE) as name:
         work = Path(name)
         top = work / "top"
         _add_inhw(top)
         shutil.copytree(LAB / "guest/tools", top / "opt/lab/tools")
-        (top / "opt/lab/card").mkdir()
-        for file in (module, LAB / "card/load"):
-            shutil.copy(file, top / "opt/lab/card")
         shutil.copy(CHECKOUT / "packaging/native_library.py", work)
         # A file with a syntax error is for its importer to report.
         pack = (

@@ -1,11 +1,12 @@
 """A hypervisor in the lab, as a test sees it."""
 
+import contextlib
 import io
 import json
 import shlex
 import tarfile
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -109,4 +110,18 @@ class Host:
     def link(self, port: int, up: bool) -> None:
         """Pull or plug a port's cable. Both ends see it."""
         for machine in self._cabled:
-            machine.qmp("set_link", name=f"wire{port}", up=up)
+            machine.qmp("set_link", name=f"port{port}", up=up)
+
+    def set_firmware(self, **controls: str | int) -> None:
+        """Set controls of the firmware model, on both ports. firmware/README.md lists them."""
+        for name, value in controls.items():
+            self._machine.set_firmware(name, value if isinstance(value, str) else f"{value:d}")
+
+    @contextlib.contextmanager
+    def firmware(self, **controls: str | int) -> Iterator[None]:
+        """Set controls, and reset them afterwards."""
+        try:
+            self.set_firmware(**controls)
+            yield
+        finally:
+            self.set_firmware(**dict.fromkeys(controls, ""))

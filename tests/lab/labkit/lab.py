@@ -1,23 +1,24 @@
 """A lab: one or two hypervisors, each restored from a guest that was booted once and saved."""
 
 import contextlib
+import functools
 import shutil
 import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from tempfile import mkdtemp
 
-from . import disk, kernels
-from .cache import LabError, digest, say, stage, step
+from . import disk, firmware, kernels, openvswitch
+from .cache import LabError, digest, in_parallel, say, stage, step
 from .channel import Channel
 from .host import UNPACK, CommandFailed, Host
-from .qemu import MEMORY, Machine, hardware
+from .qemu import DEFAULT_VFS, MEMORY, Hardware, Machine
 from .root import program
 
 # Done once before the guest is saved, so that no lab pays for it.
 WARM_UP = """
 echo "127.0.1.1 $HOSTNAME" >> /etc/hosts
-modprobe -qa igbvf vxlan veth tun 8021q sch_ingress cls_{flower,matchall} \
+echo 0 > /sys/bus/pci/drivers_autoprobe; modprobe mlx5_core; echo 1 > /sys/bus/pci/drivers_autoprobe
+modprobe -qa vxlan veth tun 8021q sch_ingress cls_{flower,matchall} \
     act_{gact,mirred,police,pedit,csum,vlan,skbedit,tunnel_key} vport-vxlan || true
 udevadm settle --timeout=300
 ovs-vsctl show
@@ -28,9 +29,11 @@ sync
 INSTALL = f"""
 {UNPACK} /
 date -s "@$(($1 + SECONDS))" > /dev/null
+touch /opt/lab/restored
 systemctl start lab-card || {{ journalctl -o cat -u lab-card; dmesg | tail -20; exit 1; }}
 sync
 """
+REPLACE_OVS = f"systemctl stop openvswitch-switch; {UNPACK} /; systemctl start openvswitch-switch; sync"
 
 
 def _storage(saved: Path, *, restoring: bool) -> list[str]:
@@ -42,21 +45,17 @@ def _storage(saved: Path, *, restoring: bool) -> list[str]:
     ]
 
 
-def saved_guest(number: int, kernel: str) -> Path:
-    """The directory with a booted guest's memory, disk and device state."""
-    boot, image = kernels.kernel(kernel), disk.image()
+def saved_guest(hardware: Hardware) -> Path:
+    """The directory with a booted guest's memory, disk and device state. The driver is loaded and not yet bound."""
+    image = disk.image()
 
     def build(directory: Path) -> None:
         overlay = ["create", "-f", "qcow2", "-F", "raw", "-b", str(image), str(directory / "disk.qcow2")]
         step("making a disk", [*program("qemu-img"), *overlay], directory / "log")
-        machine = Machine(number, boot, directory, _storage(directory, restoring=False))
+        machine = Machine(hardware, directory, _storage(directory, restoring=False))
         try:
             host = Host(machine, Channel(machine, {}), [machine])
             host.wait_for_boot()
-            if boot.modules:
-                host.sh(
-                    f"{UNPACK} /; systemctl restart openvswitch-switch", stdin=boot.modules.read_bytes(), timeout=600
-                )
             host.sh(WARM_UP, timeout=600)
             if faults := machine.new_kernel_faults():
                 raise LabError(faults)
@@ -66,50 +65,66 @@ def saved_guest(number: int, kernel: str) -> Path:
         finally:
             machine.kill()
 
-    return stage(f"saved-{kernel}-hv{number}", digest(str(image), hardware(number, boot), WARM_UP), build)
+    # Of the card only its PCI registers are saved.
+    inputs = digest(str(image), hardware.options(), firmware.SOURCE / "device/pci.c", WARM_UP)
+    return stage(f"saved-{hardware.kernel}-hv{hardware.number}", inputs, build)
 
 
-def prepare(kernel: str) -> None:
+def prepare(kernel: str = kernels.DEFAULT, ovs: str = openvswitch.DEFAULT) -> None:
     """Build all that takes no guest. Call it before queueing, so that nobody waits for a compiler."""
-    disk.image()
-    kernels.card(kernel)
+    kernel = kernels.ALIASES.get(kernel, kernel)
+    parts = [disk.image, firmware.library, functools.partial(kernels.kernel, kernel)]
+    if ovs != openvswitch.DEFAULT:
+        parts.append(functools.partial(openvswitch.programs, ovs))
+    in_parallel(parts)
 
 
 class Lab:
     """Start it during a turn (see turns.py), from the main thread: QEMU dies with the thread that started it."""
 
-    def __init__(self, hosts: int = 1, kernel: str = "stock") -> None:
-        saved = [saved_guest(number + 1, kernel) for number in range(hosts)]
+    def __init__(
+        self,
+        hosts: int = 1,
+        kernel: str = kernels.DEFAULT,
+        *,
+        ovs: str = openvswitch.DEFAULT,
+        loop: bool = False,
+        vfs: int = DEFAULT_VFS,
+    ) -> None:
+        """With `loop`, each host's two ports are cabled to each other."""
+        hardware = [Hardware(number + 1, kernels.ALIASES.get(kernel, kernel), vfs) for number in range(hosts)]
+        saved = in_parallel([functools.partial(saved_guest, each) for each in hardware])
         started = time.monotonic()
         self.hosts: list[Host] = []
         self._machines: list[Machine] = []
+        self._channels: dict[str, Channel] = {}
         self._directory = Path(mkdtemp(prefix="inhw-lab-"))
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(self.stop)
-            self._restore(saved, kernel)
-            self._install(disk.working_tree(kernel))
+            for each, directory in zip(hardware, saved, strict=True):
+                self._restore(each, directory, loop)
+            self._install(disk.working_tree(), ovs)
             on_failure.pop_all()
         say(f"{' and '.join(host.name for host in self.hosts)} up in {time.monotonic() - started:.0f} s")
 
-    def _restore(self, saved: list[Path], kernel: str) -> None:
-        channels: dict[str, Channel] = {}
-        for number, directory in enumerate(saved, 1):
-            machine = Machine(number, kernels.kernel(kernel), self._directory, _storage(directory, restoring=True))
-            self._machines.append(machine)
-            machine.migrate("migrate-incoming", directory / "devices")
-            machine.qmp("cont")
-            channels[machine.name] = Channel(machine, channels)
-            self.hosts.append(Host(machine, channels[machine.name], self._machines))
+    def _restore(self, hardware: Hardware, saved: Path, loop: bool) -> None:
+        machine = Machine(hardware, self._directory, _storage(saved, restoring=True), loop=loop)
+        self._machines.append(machine)
+        machine.migrate("migrate-incoming", saved / "devices")
+        machine.qmp("cont")
+        self._channels[machine.name] = Channel(machine, self._channels)
+        self.hosts.append(Host(machine, self._channels[machine.name], self._machines))
 
-    def _install(self, archive: bytes) -> None:
+    def _install(self, archive: bytes, ovs: str) -> None:
         def install(host: Host) -> None:
             host.sh(f"set -- {time.time():.0f}{INSTALL}", stdin=archive, timeout=600)
+            if ovs != openvswitch.DEFAULT:
+                host.sh(REPLACE_OVS, stdin=openvswitch.programs(ovs).read_bytes(), timeout=600)
 
-        with ThreadPoolExecutor() as pool:
-            try:
-                list(pool.map(install, self.hosts))
-            except CommandFailed as error:
-                raise LabError(f"could not install the working tree and load the card.\n{error}") from None
+        try:
+            in_parallel([functools.partial(install, host) for host in self.hosts])
+        except CommandFailed as error:
+            raise LabError(f"could not install the working tree and bind the driver.\n{error}") from None
 
     def new_kernel_faults(self) -> str:
         return "\n".join(filter(None, (machine.new_kernel_faults() for machine in self._machines)))

@@ -6,16 +6,19 @@ import os
 import re
 import socket
 import subprocess
+import threading
 import time
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from . import firmware, kernels
 from .cache import LabError, digest, stage, tail, tied
-from .kernels import Kernel, kernel
 from .root import program, root
 
 MEMORY = "4G"
 PORTS = (0, 1)
+DEFAULT_VFS = 8
 PROBE_SECONDS = 20
 # The watchdogs are off because a starved emulator trips them.
 # QEMU 10.0 can misdirect one CPU's write to a device while another CPU changes the memory map, as sizing a PCI device
@@ -23,19 +26,49 @@ PROBE_SECONDS = 20
 KERNEL_ARGUMENTS = (
     "root=/dev/vda rw console=ttyS0 loglevel=5 systemd.show_status=error mitigations=off intel_iommu=on iommu=pt "
     "nowatchdog rcupdate.rcu_cpu_stall_suppress=1 no_timer_check tsc=reliable cryptomgr.notests "
-    "init_on_alloc=0 apparmor=0 audit=0 maxcpus=1"
+    "init_on_alloc=0 apparmor=0 audit=0 maxcpus=1 norandmaps"
 )
 KERNEL_FAULT = re.compile(
     r"\bBUG:|kernel BUG|WARNING: CPU|\bOops\b|Kernel panic|general protection fault,|unregister_netdevice: waiting"
 )
 
 
-def _qemu(accel: str) -> list[str]:
+@dataclass(frozen=True)
+class Hardware:
+    """What a saved guest and its restored copies must share."""
+
+    number: int
+    kernel: str
+    vfs: int = DEFAULT_VFS  # the most that each port can have
+
+    def options(self) -> list[str]:
+        boot = kernels.kernel(self.kernel)
+        devices = [
+            "intel-iommu,intremap=on,caching-mode=on",
+            "pcie-root-port,id=card,slot=1,addr=0x1",
+            "virtio-blk-pci,drive=disk,addr=0x2",
+            "virtio-serial-pci,addr=0x3,max_ports=2",
+            "virtserialport,chardev=agent,name=agent",
+            "virtio-blk-pci,drive=boot,addr=0x4",
+        ]
+        for port in PORTS:
+            mac = f"52:54:00:{self.number:02}:00:{port:02}"
+            devices.append(f"cx5,bus=card,addr=0.{port},id=port{port},netdev=cable{port},mac={mac},vfs={self.vfs}")
+        return [
+            *_machine(accelerator()),
+            *("-m", MEMORY, "-M", "memory-backend=ram", "-uuid", f"1ab00000-0000-4000-8000-{self.number:012}"),
+            *("-kernel", str(boot.image), "-initrd", str(boot.initrd)),
+            *("-append", f"{KERNEL_ARGUMENTS} systemd.hostname=hv{self.number}"),
+            *("-drive", f"id=boot,if=none,format=raw,readonly=on,file={boot.disk}"),
+            *(word for device in devices for word in ("-device", device)),
+        ]
+
+
+def _machine(accel: str) -> list[str]:
     share = root() / "usr/share"
     # QEMU emulates AMD's virtualization, so that a hypervisor can run a guest under its own KVM.
     cpu = "Nehalem" if accel == "kvm" else "Nehalem,vendor=AuthenticAMD,+svm,+npt"
     return [
-        *program("qemu-system-x86_64"),
         *f"-accel {accel} -cpu {cpu} -smp 2 -nodefaults -no-user-config -display none".split(),
         *("-M", "q35,kernel-irqchip=split,sata=off,smbus=off,i8042=off"),
         *("-L", str(share / "qemu"), "-L", str(share / "seabios")),
@@ -55,53 +88,34 @@ def accelerator() -> str:
 
 
 def _probe_kvm(directory: Path) -> None:
-    boot = ["-kernel", str(kernel("stock").image), "-append", "console=ttyS0 quiet panic=-1", "-no-reboot"]
-    command = ["timeout", "-sKILL", str(PROBE_SECONDS), *_qemu("kvm"), "-m", "512", "-serial", "stdio", *boot]
+    boot = [
+        "-kernel",
+        str(kernels.kernel(kernels.DEFAULT).image),
+        "-append",
+        "console=ttyS0 quiet panic=-1",
+        "-no-reboot",
+    ]
+    qemu = [*program("qemu-system-x86_64"), *_machine("kvm"), "-m", "512", "-serial", "stdio", *boot]
+    command = ["timeout", "-sKILL", str(PROBE_SECONDS), *qemu]
     console = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=False).stdout
     (directory / "choice").write_text("kvm" if b"Unable to mount root" in console else "tcg")
 
 
-def hardware(number: int, boot: Kernel) -> list[str]:
-    """The part of the command line that a saved guest and its restored copies must share."""
-    command = [
-        *_qemu(accelerator()),
-        *("-m", MEMORY, "-M", "memory-backend=ram", "-uuid", f"1ab00000-0000-4000-8000-{number:012}"),
-        *("-kernel", str(boot.image), "-append", f"{KERNEL_ARGUMENTS} systemd.hostname=hv{number}"),
-        *(("-initrd", str(boot.initrd)) if boot.initrd else ()),
-    ]
-    devices = [
-        "intel-iommu,intremap=on,caching-mode=on",
-        "pcie-root-port,id=card,slot=1,addr=0x1",
-        "virtio-blk-pci,drive=disk,addr=0x2",
-        "virtio-serial-pci,addr=0x3,max_ports=2",
-        "virtserialport,chardev=agent,name=agent",
-    ]
-    for port in PORTS:
-        mac = f"romfile=,mac=52:54:00:{number:02}:{port:02}"
-        # Without a next function in the first one's ARI capability, Linux never finds the second.
-        function = "multifunction=on,x-pcie-ari-nextfn-1=on," if port == 0 else ""
-        for end in ("pf", "back"):
-            command += ["-netdev", f"hubport,id={end}{port},hubid={port}"]
-        devices += [
-            f"igb,bus=card,addr=0.{port},{function}netdev=pf{port},{mac}:01",
-            f"virtio-net-pci,addr={0x10 + port:#x},netdev=back{port},rx_queue_size=1024,{mac}:02",
-            f"virtio-net-pci,addr={0x12 + port:#x},netdev=cable{port},id=wire{port},rx_queue_size=1024,{mac}:03",
-        ]
-    return command + [word for device in devices for word in ("-device", device)]
-
-
 class Machine:
-    """A running QEMU. Its only links are to the other guest, through sockets in `directory`."""
+    """A running QEMU. Its cables are sockets in `directory`. They lead to the other guest or, in a loop, to each other."""
 
-    def __init__(self, number: int, boot: Kernel, directory: Path, storage: list[str]) -> None:
+    def __init__(self, hardware: Hardware, directory: Path, storage: list[str], *, loop: bool = False) -> None:
+        number = hardware.number
         self.name = f"hv{number}"
         self.console = directory / f"{self.name}.console"
         self._log = directory / f"{self.name}.log"
         self._console_checked = 0
+        self._asking = threading.Lock()
         self.agent, agent_end = socket.socketpair()
         self._monitor, monitor_end = socket.socketpair()
         command = [
-            *hardware(number, boot),
+            *program("qemu-system-x86_64", preload=firmware.library()),
+            *hardware.options(),
             *storage,
             *("-serial", f"file:{self.console.name}", "-mon", "monitor,mode=control"),
             *("-chardev", f"socket,id=agent,fd={agent_end.fileno()}"),
@@ -109,7 +123,8 @@ class Machine:
         ]
         for port in PORTS:
             # Relative paths, because a socket's path has at most 107 bytes.
-            ends = f"local.type=unix,local.path={number}.{port},remote.type=unix,remote.path={3 - number}.{port}"
+            far = f"{number}.{1 - port}" if loop else f"{3 - number}.{port}"
+            ends = f"local.type=unix,local.path={number}.{port},remote.type=unix,remote.path={far}"
             command += ["-netdev", f"dgram,id=cable{port},{ends}"]
         self.console.touch()
         with agent_end, monitor_end, self._log.open("w") as log:
@@ -128,15 +143,21 @@ class Machine:
 
     def qmp(self, command: str, **arguments: object) -> Any:
         try:
-            self._monitor.sendall(json.dumps({"execute": command, "arguments": arguments}).encode())
-            for reply in map(json.loads, self._replies):
-                if "return" in reply:
-                    return reply["return"]
-                if "error" in reply:
-                    raise self.failure(f"QEMU refused {command}: {reply['error']['desc']}")
+            with self._asking:
+                self._monitor.sendall(json.dumps({"execute": command, "arguments": arguments}).encode())
+                for reply in map(json.loads, self._replies):
+                    if "return" in reply:
+                        return reply["return"]
+                    if "error" in reply:
+                        raise LabError(f"{self.name}: QEMU refused {command}: {reply['error']['desc']}")
         except OSError as error:
             raise self.failure(f"QEMU did not answer {command}: {error}") from None
         raise self.failure("QEMU has exited")
+
+    def set_firmware(self, name: str, value: str) -> None:
+        """Set one of the model's controls on both ports."""
+        for port in PORTS:
+            self.qmp("qom-set", path=f"port{port}", property=name, value=value)
 
     def migrate(self, command: str, file: Path) -> None:
         """Save or load the devices' state. Memory stays in its own file, which a restored guest maps privately."""

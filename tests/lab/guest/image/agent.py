@@ -1,7 +1,7 @@
 """Runs in each guest and executes what the harness sends over a virtio serial port.
 
 A message is a line of JSON with its bytes in base64, so the stream recovers from a power cut in
-mid-message. The `on` command sends the same messages to a local socket, and we relay them.
+mid-message. `on` and `firmware` send the same messages to a local socket, and we relay them.
 """
 
 import base64

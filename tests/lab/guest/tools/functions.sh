@@ -27,7 +27,7 @@ _has_carrier() { [[ $(ip -n "$1" link show nic) == *"state UP"* ]]; }
 
 # rep PF INDEX, uplink PF: print the netdev's name.
 rep() { _port_netdev "$1" "^pci/$1/.* flavour pcivf .*vfnum $2( |\$)"; }
-# As on mlx5, the physical port belongs to another devlink instance than the PCI device's.
+# From Linux 6.3 the physical port belongs to another devlink instance than the PCI device's.
 uplink() { _port_netdev "$1" "flavour physical port ${1##*.} "; }
 
 _port_netdev() {
@@ -53,4 +53,26 @@ _flower_packets() {
         jq "[.[] | select(.kind == \"flower\") | [.options.actions[]?.stats // empty | $2] | max] | add // 0" <<< "$dump"
 }
 
-on() { /usr/bin/python3 -IS /opt/lab/tools/on.py "$@"; }
+on() { /usr/bin/python3 -IS /opt/lab/tools/harness.py on "$@"; }
+firmware() { /usr/bin/python3 -IS /opt/lab/tools/harness.py firmware "$@"; }
+
+bind_driver() {
+    local pf
+    [ -e /sys/module/mlx5_core ] || modprobe mlx5_core || return
+    for pf in "$LAB_PF0" "$LAB_PF1"; do
+        [ -e "/sys/bus/pci/devices/$pf/driver" ] || echo "$pf" > /sys/bus/pci/drivers/mlx5_core/bind || return
+    done
+    udevadm settle --timeout=300
+}
+
+# The card starts afresh, in legacy mode with no VFs, and the driver reads its capabilities again.
+reload_driver() {
+    local pf
+    for pf in "$LAB_PF0" "$LAB_PF1"; do
+        echo 0 > "/sys/bus/pci/devices/$pf/sriov_numvfs" && echo "$pf" > /sys/bus/pci/drivers/mlx5_core/unbind || return
+    done
+    for pf in "$LAB_PF0" "$LAB_PF1"; do
+        echo 1 > "/sys/bus/pci/devices/$pf/reset" && echo 1 > "/sys/bus/pci/devices/$pf/sriov_drivers_autoprobe" || return
+    done
+    bind_driver
+}
