@@ -12,9 +12,9 @@ _STANDARD_INPUT = "-"
 
 
 def _version(_context: click.Context, _option: click.Parameter, value: str | None) -> str | None:
-    from offload_checks.causes.versions import parse_version
+    from ovs_flows.version import parse_ovs_version
 
-    if value is not None and parse_version(value) is None:
+    if value is not None and parse_ovs_version(value) is None:
         raise click.BadParameter(f"{value!r} is not a version such as 3.5 or 2.17.9. See `ovs-vswitchd --version`.")
     return value
 
