@@ -7,10 +7,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-import msgspec
-
+from store import state_file
 from store.errors import StoreError
-from store.files import write_atomically
 
 PATH = Path("/var/lib/inhw/journal.json")
 BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
@@ -70,33 +68,17 @@ class Journal:
         return Journal(boot_id=boot_id, changes=lasting, aliases=self.aliases)
 
 
-class _Versioned(msgspec.Struct):
-    version: int
-
-
-def decode(data: bytes) -> Journal:
+def current_boot() -> str:
     try:
-        version = msgspec.json.decode(data, type=_Versioned).version
-        if version != VERSION:
-            raise StoreError(f"{PATH}: format version {version}, but this inhw reads {VERSION}. Upgrade inhw.")
-        return msgspec.json.decode(data, type=Journal)
-    except (msgspec.DecodeError, UnicodeError) as error:
-        raise StoreError(
-            f"{PATH} is damaged ({error}). Move it away to go on; inhw then forgets the NICs' original settings."
-        ) from error
+        return BOOT_ID.read_text().strip()
+    except OSError as error:
+        raise StoreError(f"{BOOT_ID}: {error.strerror}. inhw needs /proc.") from error
 
 
 def load() -> Journal:
-    try:
-        journal = decode(PATH.read_bytes()) if PATH.exists() else Journal()
-        return journal.in_boot(BOOT_ID.read_text().strip())
-    except OSError as error:
-        raise StoreError(f"{error.filename}: {error.strerror}. Run inhw as root.") from error
+    advice = "Move it away to go on; inhw then forgets the NICs' original settings."
+    return (state_file.read(PATH, Journal, VERSION, advice) or Journal()).in_boot(current_boot())
 
 
 def save(journal: Journal) -> None:
-    try:
-        PATH.parent.mkdir(mode=0o755, parents=True, exist_ok=True)
-        write_atomically(PATH, msgspec.json.format(msgspec.json.encode(journal)) + b"\n")
-    except OSError as error:
-        raise StoreError(f"writing {PATH}: {error.strerror}. inhw changes nothing that it can't record.") from error
+    state_file.write(PATH, journal, "inhw changes nothing that it can't record.")

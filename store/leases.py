@@ -10,11 +10,8 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from pathlib import Path
 
-import msgspec
-
-from store import journal, lease_locks
+from store import journal, lease_locks, state_file
 from store.errors import StoreError
-from store.files import write_atomically
 
 PATH = Path("/var/lib/inhw/leases.json")
 VERSION = 1
@@ -140,30 +137,14 @@ class Ledger:
         return self if boot_id == self.boot_id else Ledger(boot_id=boot_id, drained=self.drained)
 
 
-class _Versioned(msgspec.Struct):
-    version: int
-
-
 def load() -> Ledger:
-    return as_written().in_boot(journal.BOOT_ID.read_text().strip())
+    return as_written().in_boot(journal.current_boot())
 
 
 def as_written() -> Ledger:
     """Perhaps in an earlier boot, whose ports may still be in Open vSwitch's database."""
-    try:
-        data = PATH.read_bytes()
-        version = msgspec.json.decode(data, type=_Versioned).version
-        if version != VERSION:
-            raise StoreError(f"{PATH}: format version {version}, but this inhw reads {VERSION}. Upgrade inhw.")
-        return msgspec.json.decode(data, type=Ledger)
-    except FileNotFoundError:
-        return Ledger()
-    except OSError as error:
-        raise StoreError(f"{error.filename}: {error.strerror}. Run inhw as root.") from error
-    except (msgspec.DecodeError, UnicodeError) as error:
-        raise StoreError(
-            f"{PATH} is damaged ({error}). Move it away and restart inhw, which rebuilds it from the running VMs."
-        ) from error
+    advice = "Move it away and restart inhw, which rebuilds it from the running VMs."
+    return state_file.read(PATH, Ledger, VERSION, advice) or Ledger()
 
 
 class Book:
@@ -173,14 +154,9 @@ class Book:
         self.ledger = load()
 
     def write(self, ledger: Ledger) -> None:
-        if ledger == self.ledger:
-            return
-        try:
-            PATH.parent.mkdir(mode=0o755, parents=True, exist_ok=True)
-            write_atomically(PATH, msgspec.json.format(msgspec.json.encode(ledger)) + b"\n")
-        except OSError as error:
-            raise StoreError(f"writing {PATH}: {error.strerror}. inhw leases no VF that it can't record.") from error
-        self.ledger = ledger
+        if ledger != self.ledger:
+            state_file.write(PATH, ledger, "inhw leases no VF that it can't record.")
+            self.ledger = ledger
 
 
 @contextmanager

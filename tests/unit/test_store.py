@@ -1,3 +1,5 @@
+import contextlib
+import json
 import os
 
 import pytest
@@ -17,12 +19,22 @@ OFFLOAD = Change(Key("ovs-option", item="hw-offload"), None, ("true",), survives
 ALIASES = {"enp3s0f0": "0000:03:00.0"}
 
 
-def test_a_version_1_journal_opens_whole():
-    assert journal.decode(VERSION_1) == Journal(1, "b1", (COUNT, OFFLOAD), True, 812, False, ("pf0vf0",), ALIASES)
+@pytest.fixture
+def stored(tmp_path, monkeypatch):
+    monkeypatch.setattr(journal, "PATH", tmp_path / "journal.json")
+    monkeypatch.setattr(journal, "current_boot", lambda: "b1")
+    journal.PATH.write_bytes(VERSION_1)
+    return journal.PATH
 
 
-def test_a_reboot_forgets_what_the_kernel_forgot():
-    assert journal.decode(VERSION_1).in_boot("b2") == Journal(boot_id="b2", changes=(OFFLOAD,), aliases=ALIASES)
+def test_a_version_1_journal_opens_whole_and_is_written_as_it_was(stored):
+    assert journal.load() == Journal(1, "b1", (COUNT, OFFLOAD), True, 812, False, ("pf0vf0",), ALIASES)
+    journal.save(journal.load())
+    assert json.loads(stored.read_bytes()) == json.loads(VERSION_1)
+
+
+def test_a_reboot_forgets_what_the_kernel_forgot(stored):
+    assert journal.load().in_boot("b2") == Journal(boot_id="b2", changes=(OFFLOAD,), aliases=ALIASES)
 
 
 def test_a_setting_changed_twice_keeps_its_first_original():
@@ -30,9 +42,20 @@ def test_a_setting_changed_twice_keeps_its_first_original():
 
 
 @pytest.mark.parametrize(("data", "words"), [(b'{"version": 2}', "Upgrade inhw"), (VERSION_1[:90], "is damaged")])
-def test_a_journal_that_cannot_be_read_is_never_taken_for_empty(data, words):
+def test_a_journal_that_cannot_be_read_is_never_taken_for_empty(stored, data, words):
+    stored.write_bytes(data)
     with pytest.raises(StoreError, match=words):
-        journal.decode(data)
+        journal.load()
+
+
+def test_only_a_missing_file_counts_as_empty(stored):
+    stored.unlink()
+    assert journal.load() == Journal(boot_id="b1")
+    stored.mkdir()
+    with pytest.raises(StoreError, match="Is a directory"):
+        journal.load()
+    with pytest.raises(StoreError, match="changes nothing that it can't record"):
+        journal.save(Journal())
 
 
 def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path, monkeypatch):
@@ -51,3 +74,22 @@ def test_the_lock_names_its_holder_and_is_free_afterwards(tmp_path, monkeypatch)
     for _ in range(2):
         with lock.change_lock(0), pytest.raises(LockBusy, match=f"process {os.getpid()}"), lock.change_lock(0):
             pass
+
+
+def test_a_waiter_is_told_once_and_locks_the_file_that_others_will_see(tmp_path, monkeypatch):
+    monkeypatch.setattr(lock, "PATH", tmp_path / "lock")
+    told, pauses = [], []
+    with contextlib.ExitStack() as first:
+
+        def pause(_):
+            pauses.append(1)
+            if len(pauses) == 3:
+                lock.PATH.unlink()
+                first.close()
+
+        monkeypatch.setattr(lock.time, "sleep", pause)
+        first.enter_context(lock.change_lock(0))
+        with lock.change_lock(60, told.append):
+            assert int(lock.contents_if_held(lock.PATH)) == os.getpid()
+    assert told == [f"another inhw (process {os.getpid()})"]
+    assert lock.contents_if_held(lock.PATH) is None
