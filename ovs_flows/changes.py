@@ -1,20 +1,18 @@
 """Changing bridges, ports and options in one transaction, and telling ours from other people's."""
 
-import time
-from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
-from ovs_flows.database import DATABASE, Operation, transact
-from ovs_flows.errors import OvsUnavailable
+from ovs_flows import writer
+from ovs_flows.database import DATABASE, Operation, Row
 from ovs_flows.model import Bridge, Port, Switch
+from ovs_flows.writer import as_map, require
 
 OWNER_KEY, OWNER = "inhw", "config"
 SOURCE_KEY = "inhw-source"
-MARK = [OWNER_KEY, OWNER]
+MARK = as_map({OWNER_KEY: OWNER})
+_MARKED = ["external_ids", "includes", MARK]
 # Any other option on one of our tunnels is the operator's, and stays.
 TUNNEL_OPTIONS = ("remote_ip", "local_ip", "key", "dst_port")
-RECONFIGURE_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -58,20 +56,11 @@ def spec_of(switch: Switch, name: str) -> PortSpec | None:
 
 def commit(switch: Switch, changes: Changes) -> None:
     """Make the changes, and wait until ovs-vswitchd has acted on them."""
-    bump = _mutate(DATABASE, [], ["next_cfg", "+=", 1])
-    results = transact([*operations(switch, changes), bump, _select("next_cfg")])
-    serial, deadline = results[-1]["rows"][0]["next_cfg"], time.monotonic() + RECONFIGURE_SECONDS
-    while transact([_select("cur_cfg")])[0]["rows"][0]["cur_cfg"] < serial:
-        if time.monotonic() > deadline:
-            raise OvsUnavailable("ovs-vswitchd did not act on the change. See: systemctl status ovs-vswitchd")
-        time.sleep(0.05)
+    writer.transact_and_wait(operations(switch, changes))
 
 
 def operations(switch: Switch, changes: Changes) -> list[Operation]:
-    found = []
-    for key, value in changes.options.items():
-        inserted = {} if value is None else {key: value}
-        found.append(_mutate(DATABASE, [], *_replace_keys("other_config", [key], inserted)))
+    found = [writer.replace_keys(DATABASE, None, "other_config", changes.options)] if changes.options else []
     for number, (name, bridge) in enumerate(changes.bridges.items()):
         found += _add_bridge(name, bridge, f"bridge{number}") if bridge else []
     for number, (name, port) in enumerate(changes.ports.items()):
@@ -82,91 +71,39 @@ def operations(switch: Switch, changes: Changes) -> list[Operation]:
 
 
 def _add_bridge(name: str, spec: BridgeSpec, row_id: str) -> list[Operation]:
-    row = {
-        "name": name,
-        "ports": ["named-uuid", f"{row_id}_port"],
-        "external_ids": ["map", [MARK]],
-        "other_config": _map({"hwaddr": spec.mac} if spec.mac else {}),
-    }
-    return [
-        *_insert_port(name, PortSpec(name, "internal"), f"{row_id}_port"),
-        {"op": "insert", "table": "Bridge", "uuid-name": row_id, "row": row},
-        _mutate(DATABASE, [], ["bridges", "insert", ["named-uuid", row_id]]),
-    ]
+    own_port, other_config = f"{row_id}_port", as_map({"hwaddr": spec.mac or None})
+    row = {"ports": ["named-uuid", own_port], "external_ids": MARK, "other_config": other_config}
+    return writer.insert_port(own_port, name, *_rows(PortSpec(name, "internal"))) + writer.add_bridge(row_id, name, row)
 
 
 def _remove_bridge(bridge: Bridge, changes: Changes) -> list[Operation]:
     # If a VM's tap joined since we looked, the transaction fails rather than take it along.
     left = [["uuid", port.uuid] for port in bridge.ports if port.name == bridge.name or port.name not in changes.ports]
-    return [
-        _require("Bridge", bridge.name, ["external_ids", "includes", ["map", [MARK]]], ["ports", "==", ["set", left]]),
-        _mutate(DATABASE, [], ["bridges", "delete", ["uuid", bridge.uuid]]),
-    ]
+    return [require("Bridge", bridge.name, _MARKED, ["ports", "==", ["set", left]]), writer.remove_bridge(bridge.uuid)]
 
 
 def _change_port(switch: Switch, name: str, spec: PortSpec | None, row_id: str) -> list[Operation]:
     found = []
     if present := spec_of(switch, name):
-        found.append(_require("Port", name, ["external_ids", "includes", ["map", [MARK]]]))
+        found.append(require("Port", name, _MARKED))
         if spec and (spec.bridge, spec.type) == (present.bridge, present.type):
             return [
                 *found,
-                {"op": "update", "table": "Port", "where": _named(name), "row": _port_columns(spec)},
-                _mutate("Interface", _named(name), *_replace_keys("options", TUNNEL_OPTIONS, dict(spec.options))),
+                writer.update("Port", "name", name, _port_columns(spec)),
+                writer.replace_keys("Interface", name, "options", dict.fromkeys(TUNNEL_OPTIONS) | dict(spec.options)),
             ]
-        uuid = switch.interface[name][1].uuid
-        found.append(_mutate("Bridge", _named(present.bridge), ["ports", "delete", ["uuid", uuid]]))
+        found.append(writer.remove_port(present.bridge, switch.interface[name][1].uuid))
     if spec:
-        found += [_require("Bridge", spec.bridge), *_insert_port(name, spec, row_id)]
-        found.append(_mutate("Bridge", _named(spec.bridge), ["ports", "insert", ["named-uuid", row_id]]))
+        found += [require("Bridge", spec.bridge), *writer.add_port(spec.bridge, row_id, name, *_rows(spec))]
     return found
 
 
-def _insert_port(name: str, spec: PortSpec, row_id: str) -> list[Operation]:
-    marks = _map({OWNER_KEY: OWNER} | ({SOURCE_KEY: spec.source} if spec.source else {}))
-    interface = {"name": name, "type": spec.type, "options": _map(dict(spec.options)), "external_ids": marks}
-    port = {"name": name, "interfaces": ["named-uuid", f"{row_id}_if"], "external_ids": marks, **_port_columns(spec)}
-    return [
-        {"op": "insert", "table": "Interface", "uuid-name": f"{row_id}_if", "row": interface},
-        {"op": "insert", "table": "Port", "uuid-name": row_id, "row": port},
-    ]
+def _rows(spec: PortSpec) -> tuple[Row, Row]:
+    """A new port's and its interface's."""
+    marks = {"external_ids": as_map({OWNER_KEY: OWNER, SOURCE_KEY: spec.source or None})}
+    return marks | _port_columns(spec), marks | {"type": spec.type, "options": as_map(dict(spec.options))}
 
 
-def _port_columns(spec: PortSpec) -> dict[str, Any]:
+def _port_columns(spec: PortSpec) -> Row:
     tag = [] if spec.tag is None else [spec.tag]
     return {"tag": ["set", tag], "trunks": ["set", list(spec.trunks)], "protected": spec.protected}
-
-
-def _require(table: str, name: str, *conditions: list[Any]) -> Operation:
-    """Abort the transaction unless this row exists and meets the conditions."""
-    where = [*_named(name), *conditions]
-    row = {"name": name}
-    return {
-        "op": "wait",
-        "timeout": 0,
-        "table": table,
-        "where": where,
-        "columns": ["name"],
-        "until": "==",
-        "rows": [row],
-    }
-
-
-def _replace_keys(column: str, keys: list[str] | tuple[str, ...], inserted: Mapping[str, str]) -> list[list[Any]]:
-    return [[column, "delete", ["set", list(keys)]], [column, "insert", _map(inserted)]]
-
-
-def _mutate(table: str, where: list[Any], *mutations: list[Any]) -> Operation:
-    return {"op": "mutate", "table": table, "where": where, "mutations": list(mutations)}
-
-
-def _select(column: str) -> Operation:
-    return {"op": "select", "table": DATABASE, "where": [], "columns": [column]}
-
-
-def _named(name: str) -> list[Any]:
-    return [["name", "==", name]]
-
-
-def _map(values: Mapping[str, str]) -> list[Any]:
-    return ["map", [list(pair) for pair in values.items()]]

@@ -1,6 +1,6 @@
 """Reading the Open vSwitch database, and running a transaction on it (RFC 7047)."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ovs_flows.errors import OvsError, OvsUnavailable
@@ -35,12 +35,14 @@ def transact(operations: Sequence[Operation], timeout: float = 10) -> list[Row]:
     return results
 
 
+def read_tables(tables: Mapping[str, list[str]], timeout: float = 10) -> list[list[Row]]:
+    """Every row of these tables, as of one moment."""
+    selects = [{"op": "select", "table": name, "where": [], "columns": ["_uuid", *tables[name]]} for name in tables]
+    return [result["rows"] for result in transact(selects, timeout)]
+
+
 def read_switch(timeout: float = 10) -> Switch:
-    selects = [
-        {"op": "select", "table": table, "where": [], "columns": ["_uuid", *columns]}
-        for table, columns in COLUMNS.items()
-    ]
-    return build_switch(*(result["rows"] for result in transact(selects, timeout)))
+    return build_switch(*read_tables(COLUMNS, timeout))
 
 
 def build_switch(roots: list[Row], bridges: list[Row], ports: list[Row], interfaces: list[Row]) -> Switch:
@@ -59,11 +61,11 @@ def build_switch(roots: list[Row], bridges: list[Row], ports: list[Row], interfa
 def _bridge(row: Row, ports: dict[str, Port]) -> Bridge:
     return Bridge(
         name=row["name"],
-        ports=tuple(sorted((ports[uuid] for _, uuid in _set(row["ports"])), key=lambda port: port.name)),
+        ports=tuple(sorted((ports[uuid] for _, uuid in members(row["ports"])), key=lambda port: port.name)),
         datapath_type=row["datapath_type"],
         fail_mode=_optional(row["fail_mode"]),
-        has_controller=bool(_set(row["controller"])),
-        samplers=tuple(sampler for sampler in SAMPLERS if _set(row[sampler])),
+        has_controller=bool(members(row["controller"])),
+        samplers=tuple(sampler for sampler in SAMPLERS if members(row[sampler])),
         external_ids=_map(row["external_ids"]),
         uuid=row["_uuid"][1],
     )
@@ -72,9 +74,9 @@ def _bridge(row: Row, ports: dict[str, Port]) -> Bridge:
 def _port(row: Row, interfaces: dict[str, Interface]) -> Port:
     return Port(
         name=row["name"],
-        interfaces=tuple(interfaces[uuid] for _, uuid in _set(row["interfaces"])),
+        interfaces=tuple(interfaces[uuid] for _, uuid in members(row["interfaces"])),
         tag=_optional(row["tag"]),
-        trunks=tuple(sorted(_set(row["trunks"]))),
+        trunks=tuple(sorted(members(row["trunks"]))),
         protected=row["protected"],
         bond_mode=_optional(row["bond_mode"]),
         external_ids=_map(row["external_ids"]),
@@ -95,13 +97,13 @@ def _interface(row: Row) -> Interface:
     )
 
 
-def _set(value: Any) -> list[Any]:
+def members(value: Any) -> list[Any]:
     """A set of one is sent as its bare element."""
     return list(value[1]) if isinstance(value, list) and value[0] == "set" else [value]
 
 
 def _optional(value: Any) -> Any:
-    return next(iter(_set(value)), None)
+    return next(iter(members(value)), None)
 
 
 def _map(value: Any) -> dict[str, str]:

@@ -5,7 +5,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ovs_flows.database import DATABASE, Operation, Row, transact
+from ovs_flows import writer
+from ovs_flows.database import DATABASE, Operation, Row, members, read_tables
+from ovs_flows.writer import as_map
 
 OWNER = {"inhw": "lease"}
 VF_KEY, ROLE_KEY = "inhw-vf", "inhw-role"
@@ -18,8 +20,8 @@ WAIT_SECONDS = 20
 COLUMNS = {
     DATABASE: ["external_ids"],
     "Bridge": ["name", "ports", "fail_mode", "controller", "protocols", "stp_enable", "rstp_enable"],
-    "Port": ["_uuid", "interfaces", "qos", "external_ids", *POLICY],
-    "Interface": ["_uuid", "name", "ofport", "external_ids", "ingress_policing_rate"],
+    "Port": ["interfaces", "qos", "external_ids", *POLICY],
+    "Interface": ["name", "ofport", "external_ids", "ingress_policing_rate"],
 }
 
 
@@ -45,15 +47,14 @@ class Ports:
 
 
 def read_ports() -> Ports:
-    selects = [{"op": "select", "table": table, "where": [], "columns": columns} for table, columns in COLUMNS.items()]
-    return build_ports(*(result["rows"] for result in transact(selects)))
+    return build_ports(*read_tables(COLUMNS))
 
 
 def build_ports(roots: list[Row], bridges: list[Row], ports: list[Row], interfaces: list[Row]) -> Ports:
     settings = dict(roots[0]["external_ids"][1]) if roots else {}
     ovn_bridge = settings.get("ovn-bridge", "br-int") if "ovn-remote" in settings else None
-    bridge_of = {uuid: row["name"] for row in bridges for _, uuid in _members(row["ports"])}
-    port_of = {uuid: row for row in ports for _, uuid in _members(row["interfaces"])}
+    bridge_of = {uuid: row["name"] for row in bridges for _, uuid in members(row["ports"])}
+    port_of = {uuid: row for row in ports for _, uuid in members(row["interfaces"])}
     taps, others = {}, set()
     leased: dict[str, dict[str, PairPort]] = {}
     for interface in interfaces:
@@ -62,10 +63,10 @@ def build_ports(roots: list[Row], bridges: list[Row], ports: list[Row], interfac
             name=interface["name"],
             bridge=bridge_of[row["_uuid"][1]],
             uuid=row["_uuid"][1],
-            ofport=next(iter(_members(interface["ofport"])), None),
+            ofport=next(iter(members(interface["ofport"])), None),
             policy={column: row[column] for column in POLICY},
             ids=dict(interface["external_ids"][1]),
-            limited=bool(_members(row["qos"]) or interface["ingress_policing_rate"]),
+            limited=bool(members(row["qos"]) or interface["ingress_policing_rate"]),
         )
         marks = dict(row["external_ids"][1])
         if OWNER.items() <= marks.items() and VF_KEY in marks:
@@ -80,17 +81,13 @@ def build_ports(roots: list[Row], bridges: list[Row], ports: list[Row], interfac
 
 
 def _why_unfit(bridge: Row) -> str | None:
-    if _members(bridge["controller"]) or bridge["fail_mode"] == "secure":
+    if members(bridge["controller"]) or bridge["fail_mode"] == "secure":
         return "a controller other than OVN decides what it forwards"
     if bridge["stp_enable"] or bridge["rstp_enable"]:
         return "it runs spanning tree, which would block new ports"
-    if (versions := set(_members(bridge["protocols"]))) and not versions >= {"OpenFlow10", "OpenFlow14"}:
+    if (versions := set(members(bridge["protocols"]))) and not versions >= {"OpenFlow10", "OpenFlow14"}:
         return "its protocols lack OpenFlow10 or OpenFlow14"
     return None
-
-
-def _members(value: Any) -> list[Any]:
-    return list(value[1]) if isinstance(value, list) and value[0] == "set" else [value]
 
 
 def patch_names(vf: str) -> tuple[str, str]:
@@ -102,54 +99,29 @@ def patch_names(vf: str) -> tuple[str, str]:
 def adding(vf: str, tap: PairPort, representor: str, ids: Mapping[str, str], roles: Iterable[str]) -> list[Operation]:
     front, back = patch_names(vf)
     rows: dict[str, tuple[str, Row, Row]] = {
-        REPRESENTOR: (representor, tap.policy, {"external_ids": _map(ids)}),
-        FRONT: (front, tap.policy, {"type": "patch", "options": _map({"peer": back})}),
-        BACK: (back, DEAD_END, {"type": "patch", "options": _map({"peer": front})}),
+        REPRESENTOR: (representor, tap.policy, {"external_ids": as_map(ids)}),
+        FRONT: (front, tap.policy, {"type": "patch", "options": as_map({"peer": back})}),
+        BACK: (back, DEAD_END, {"type": "patch", "options": as_map({"peer": front})}),
     }
     operations: list[Operation] = []
     for role in roles:
         name, policy, interface = rows[role]
-        marks = _map(OWNER | {VF_KEY: vf, ROLE_KEY: role})
-        port = {"name": name, "interfaces": ["named-uuid", f"{role}_interface"], "external_ids": marks, **policy}
-        operations += [
-            {
-                "op": "insert",
-                "table": "Interface",
-                "uuid-name": f"{role}_interface",
-                "row": {"name": name, **interface},
-            },
-            {"op": "insert", "table": "Port", "uuid-name": role, "row": port},
-            _mutate("Bridge", tap.bridge, ["ports", "insert", ["named-uuid", role]]),
-        ]
+        marks = as_map(OWNER | {VF_KEY: vf, ROLE_KEY: role})
+        operations += writer.add_port(tap.bridge, role, name, {"external_ids": marks, **policy}, interface)
     return operations
 
 
 def removing(ports: Iterable[PairPort]) -> list[Operation]:
-    return [_mutate("Bridge", port.bridge, ["ports", "delete", ["uuid", port.uuid]]) for port in ports]
+    return [writer.remove_port(port.bridge, port.uuid) for port in ports]
 
 
 def copying_policy(tap: PairPort, port: PairPort) -> Operation:
-    return {"op": "update", "table": "Port", "where": [["_uuid", "==", ["uuid", port.uuid]]], "row": tap.policy}
+    return writer.update("Port", "_uuid", ["uuid", port.uuid], tap.policy)
 
 
 def labelling(port: PairPort, key: str, value: str | None) -> Operation:
-    put = [] if value is None else [["external_ids", "insert", _map({key: value})]]
-    return _mutate("Interface", port.name, ["external_ids", "delete", key], *put)
+    return writer.replace_keys("Interface", port.name, "external_ids", {key: value})
 
 
 def transact_and_wait(operations: Iterable[Operation]) -> None:
-    """Return once ovs-vswitchd has made the change, as ovs-vsctl does."""
-    count = {"op": "mutate", "table": DATABASE, "where": [], "mutations": [["next_cfg", "+=", 1]]}
-    read = {"op": "select", "table": DATABASE, "where": [], "columns": ["next_cfg"]}
-    (row,) = transact([*operations, count, read])[-1]["rows"]
-    behind = [["cur_cfg", "<", row["next_cfg"]]]
-    wait = {"op": "wait", "table": DATABASE, "where": behind, "columns": ["cur_cfg"], "until": "==", "rows": []}
-    transact([wait | {"timeout": WAIT_SECONDS * 1000}], timeout=2 * WAIT_SECONDS)
-
-
-def _mutate(table: str, name: str, *mutations: list[Any]) -> Operation:
-    return {"op": "mutate", "table": table, "where": [["name", "==", name]], "mutations": list(mutations)}
-
-
-def _map(values: Mapping[str, str]) -> list[Any]:
-    return ["map", [list(item) for item in values.items()]]
+    writer.transact_and_wait(operations, WAIT_SECONDS)
