@@ -1,8 +1,8 @@
 """From the bytes that somebody saved to clean lines."""
 
-import codecs
 import gzip
 import io
+import json
 import quopri
 import re
 import zlib
@@ -30,33 +30,14 @@ _MARKUP = (("\\_", "_"), ("&nbsp;", " "), ("&quot;", '"'), ("&#39;", "'"), ("\\t
 _BREAKS = re.compile(r"\\n|<br ?/?>")
 _QUOTED_PRINTABLE = re.compile(rb"=3D(?:no\)|0x|[0-9a-f]{2}:)|Content-Transfer-Encoding: quoted-printable")
 _SNIFFED = 1 << 16
-
-
-def check_size(data: bytes) -> bytes:
-    if len(data) > limits.MAX_BYTES:
-        raise BadDump(
-            f"holds more than {limits.MAX_BYTES // limits.MIB} MiB. Split it, or dump less: type=non-offloaded."
-        )
-    return data
+_DUMP_LESS = "Split it, or dump less: type=non-offloaded."
 
 
 def _inflate(data: bytes) -> bytes:
     try:
-        return check_size(gzip.GzipFile(fileobj=io.BytesIO(data)).read(limits.MAX_BYTES + 1))
+        return gzip.GzipFile(fileobj=io.BytesIO(data)).read(limits.MAX_BYTES + 1)
     except (OSError, EOFError, zlib.error) as error:
         raise BadDump(f"damaged gzip data ({error}). Copy the file again.") from error
-
-
-def _encoding(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    head = data[:256]
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if abs(even - odd) > len(head) // 4:
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8-sig"
 
 
 def _clean(line: str) -> str:
@@ -74,12 +55,14 @@ def _clean(line: str) -> str:
 
 def lines(data: bytes) -> Iterator[str]:
     """Yield each line without quoting, indentation or colour."""
-    data = _inflate(data) if data.startswith(b"\x1f\x8b") else check_size(data)
+    data = _inflate(data) if data.startswith(b"\x1f\x8b") else data
+    if len(data) > limits.MAX_BYTES:
+        raise BadDump(f"holds more than {limits.MAX_BYTES // limits.MIB} MiB. {_DUMP_LESS}")
     if max(data.count(b"\n"), data.count(b"\r"), data.count(b"\\n")) > limits.MAX_LINES:
-        raise BadDump(f"holds more than {limits.MAX_LINES:,} lines. Split it, or dump less: type=non-offloaded.")
+        raise BadDump(f"holds more than {limits.MAX_LINES:,} lines. {_DUMP_LESS}")
     if _QUOTED_PRINTABLE.search(data, 0, _SNIFFED):
         data = quopri.decodestring(data)
-    for number, line in enumerate(io.TextIOWrapper(io.BytesIO(data), _encoding(data), "replace"), 1):
+    for number, line in enumerate(io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), "replace"), 1):
         if len(line) > limits.MAX_LINE and '"kind"' not in line[:_SNIFFED]:
             raise BadDump(
                 f"line {number} is longer than {limits.MAX_LINE:,} characters, which no flow is."
