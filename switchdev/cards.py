@@ -34,14 +34,14 @@ def obstacle(nic: Nic) -> str | None:
     """Why this NIC can't offload, and what to do about it."""
     if nic.driver is None:
         return "no driver is bound to it. Load its driver, and see dmesg if it fails."
-    if nic.eswitch is None and (model(nic) or "").startswith("BlueField"):
+    if not nic.may_have_eswitch and (model(nic) or "").startswith("BlueField"):
         return (
             f"this {model(nic)} manages its eswitch from its own Arm cores, not from the host."
             " Run inhw there, or switch the card to NIC mode."
         )
     if not nic.total_vfs:
         return "it has no SR-IOV. Turn SR-IOV on in the BIOS and the card's firmware (SRIOV_EN), or use another NIC."
-    if nic.eswitch is None:
+    if not nic.may_have_eswitch:
         return (
             f"its driver, {nic.driver}, offers no eswitch that this host may manage."
             " Use a NIC with switchdev mode, such as a ConnectX-5 or later."

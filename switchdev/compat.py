@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from switchdev import sysfs
+from switchdev.mlx5 import STEERING
 from switchdev.model import Eswitch, ParamValue
 
-STEERING_PARAM = "flow_steering_mode"
-FILES = {"mode": "mode", "inline_mode": "inline", "encap_mode": "encap", STEERING_PARAM: "steering_mode"}
+FILES = {"mode": "mode", "inline_mode": "inline", "encap_mode": "encap", STEERING: "steering_mode"}
 
 
 def _path(uplink: str, setting: str) -> Path:
@@ -28,8 +28,8 @@ def read_eswitch(uplink: str, known: Eswitch | None) -> Eswitch | None:
 
 
 def read_params(uplink: str) -> dict[str, ParamValue]:
-    steering = sysfs.read(_path(uplink, STEERING_PARAM))
-    return {STEERING_PARAM: steering} if steering else {}
+    steering = sysfs.read(_path(uplink, STEERING))
+    return {STEERING: steering} if steering else {}
 
 
 def write(uplink: str, setting: str, value: ParamValue) -> None:

@@ -3,6 +3,7 @@
 import errno
 import sys
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from switchdev import netlink
@@ -75,14 +76,34 @@ def read_ports() -> dict[str, Ports]:
 
 
 def read_params() -> dict[str, dict[str, ParamValue]]:
-    """The parameters that can be set at run time, by PF and name."""
+    """The parameters that can be set at run time, by PF and name. One that any driver can't read fails them all."""
     found: dict[str, dict[str, ParamValue]] = defaultdict(dict)
     for pci, reply in _dump("listing devlink parameters", PARAM_GET):
-        param = netlink.attributes(reply[PARAM])
-        for entry in map(netlink.attributes, netlink.every(param[PARAM_VALUES], PARAM_VALUE)):
-            if entry[PARAM_CMODE] == RUNTIME:
-                found[pci][netlink.text(param[PARAM_NAME])] = _decode(number(param[PARAM_TYPE]), entry.get(PARAM_DATA))
+        found[pci].update(_runtime_value(reply))
     return dict(found)
+
+
+def read_named_params(pci: str, names: Iterable[str]) -> dict[str, ParamValue]:
+    """Those of them that the PF has. No other device is asked."""
+    found = {}
+    for name in names:
+        try:
+            (reply,) = _request(f"reading {name} of {pci}", PARAM_GET, pci, _string(PARAM_NAME, name))
+        except HostError as error:
+            if error.errno not in (*NOT_OFFERED, errno.EINVAL):
+                raise
+        else:
+            found.update(_runtime_value(reply))
+    return found
+
+
+def _runtime_value(reply: dict[int, bytes]) -> dict[str, ParamValue]:
+    param = netlink.attributes(reply[PARAM])
+    return {
+        netlink.text(param[PARAM_NAME]): _decode(number(param[PARAM_TYPE]), entry.get(PARAM_DATA))
+        for entry in map(netlink.attributes, netlink.every(param[PARAM_VALUES], PARAM_VALUE))
+        if entry[PARAM_CMODE] == RUNTIME
+    }
 
 
 def set_param(pci: str, name: str, value: ParamValue) -> None:
@@ -113,7 +134,7 @@ def _dump(doing: str, command: int) -> list[tuple[str, dict[int, bytes]]]:
         with netlink.explained(doing):
             replies = netlink.generic("devlink", command, dump=True)
     except HostError as error:
-        if error.errno in NOT_OFFERED:
+        if error.errno == errno.ENOENT:  # the kernel has no devlink
             return []
         raise
     return [(netlink.text(reply[DEV_NAME]), reply) for reply in replies if netlink.text(reply[BUS_NAME]) == "pci"]

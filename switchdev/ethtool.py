@@ -1,4 +1,4 @@
-"""Driver statistics and the hw-tc-offload feature, through the ethtool ioctl.
+"""Driver statistics, queue sizes and the hw-tc-offload feature, through the ethtool ioctl.
 
 pyroute2's wrapper defines new ctypes classes on every call and decodes names byte by byte, too slow for the
 thousands of counters that a daemon reads from each uplink every few seconds.
@@ -13,12 +13,16 @@ import struct
 from array import array
 
 from switchdev.errors import HostError
-from switchdev.model import TcOffload
+from switchdev.model import Queues, TcOffload
 
 SIOCETHTOOL = 0x8946
 GDRVINFO, GSTRINGS, GSTATS, GSSET_INFO, GFEATURES, SFEATURES = 0x03, 0x1B, 0x1D, 0x37, 0x3A, 0x3B
 STATISTICS, FEATURES = 1, 4
 NAME_SIZE = 32
+GRINGPARAM, GCHANNELS = 0x10, 0x3C  # each is followed by the command that sets
+QUEUE_WORDS = struct.Struct("9I")  # in both: the command, four limits and four values
+# Each field of Queues: the command that reads it, and its word in the reply.
+QUEUE_FIELDS = {"rx_ring": (GRINGPARAM, 5), "tx_ring": (GRINGPARAM, 8), "channels": (GCHANNELS, 8)}
 # The kernel writes as many entries as the driver has by then, whatever the buffer holds, and the number
 # grows with the channel count. So the buffer leaves room for a count that changed since we asked.
 SPARE_ENTRIES = 16384
@@ -54,6 +58,28 @@ def set_tc_offload(name: str, enabled: bool) -> None:
     words = [0] * (2 * blocks)
     words[2 * block : 2 * block + 2] = bit, bit if enabled else 0
     _ioctl(name, struct.pack(f"II{len(words)}I", SFEATURES, blocks, *words), 0)
+
+
+def queues(name: str) -> Queues:
+    found = {}
+    for field, (command, word) in QUEUE_FIELDS.items():
+        try:
+            found[field] = _queue_words(name, command)[word] or None
+        except HostError as error:
+            if error.errno != errno.EOPNOTSUPP:
+                raise
+    return Queues(**found)
+
+
+def set_queues(name: str, field: str, value: int) -> None:
+    command, word = QUEUE_FIELDS[field]
+    words = _queue_words(name, command)
+    words[0], words[word] = command + 1, value
+    _ioctl(name, QUEUE_WORDS.pack(*words), 0)
+
+
+def _queue_words(name: str, command: int) -> list[int]:
+    return list(QUEUE_WORDS.unpack(_ioctl(name, struct.pack("I", command), QUEUE_WORDS.size - 4)))
 
 
 @functools.cache

@@ -1,6 +1,5 @@
 """Network devices and their addresses."""
 
-import errno
 import struct
 from collections import defaultdict
 from collections.abc import Mapping
@@ -8,7 +7,6 @@ from ipaddress import ip_address, ip_interface
 from pathlib import Path
 
 from switchdev import netlink, sysfs
-from switchdev.errors import HostError
 from switchdev.iproute import route_socket
 from switchdev.model import Link
 
@@ -74,15 +72,10 @@ def _pci_parent(name: str) -> str | None:
 
 def read_vf_macs(uplink: Link) -> dict[int, str]:
     request = _request(uplink.index, FILTER_VF | FILTER_SKIP_STATS)
-    try:
-        with netlink.explained(f"reading the VFs of {uplink.name}"):
-            (message,) = netlink.replies(netlink.ROUTE, GETLINK, request, dump=False)
-            vfs = netlink.every(netlink.attributes(message, IFINFO.size).get(VFINFO_LIST, b""), VF_INFO)
-            entries = [netlink.attributes(vf)[VF_MAC] for vf in vfs]
-    except HostError as error:
-        if error.errno == errno.ENODEV:
-            return {}
-        raise
+    with netlink.explained(f"reading the VFs of {uplink.name}"):
+        (message,) = netlink.replies(netlink.ROUTE, GETLINK, request, dump=False)
+        vfs = netlink.every(netlink.attributes(message, IFINFO.size).get(VFINFO_LIST, b""), VF_INFO)
+        entries = [netlink.attributes(vf)[VF_MAC] for vf in vfs]
     return {netlink.number(entry[:4]): entry[4:10].hex(":") for entry in entries}
 
 

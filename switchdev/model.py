@@ -52,6 +52,15 @@ class Eswitch:
 
 
 @dataclass(frozen=True)
+class Queues:
+    """As `ethtool -g` and `ethtool -l` show them. None where the driver doesn't tell."""
+
+    rx_ring: int | None = None
+    tx_ring: int | None = None
+    channels: int | None = None  # combined
+
+
+@dataclass(frozen=True)
 class Nic:
     """A physical function: one port of a card."""
 
@@ -68,9 +77,30 @@ class Nic:
     tc_offload: TcOffload | None = None  # hw-tc-offload on the uplink; None when there is no uplink to ask
     params: dict[str, ParamValue] = field(default_factory=dict)  # runtime devlink parameters
     iommu_group: int | None = None
-    lag_state: str | None = None  # "active" or "disabled"; None where the driver doesn't tell
+    # "active", "disabled", "roce" (formed in legacy mode, for RDMA alone) or "unsupported" (by the firmware).
+    lag_state: str | None = None  # None where the driver doesn't tell
     autoprobe: bool = True  # whether a driver may bind to the VFs
     ipv6: bool = False  # whether IPv6 is on for the uplink
+    queues: Queues = Queues()  # the uplink's
+    params_error: str | None = None  # set when `params` holds only those that could be asked for by name
+    eswitch_needs_vfs: bool = False  # the driver may have an eswitch only while there are VFs
+    mode_recreates_uplink: bool = False  # a change of eswitch mode replaces the uplink with a new device
+
+    @property
+    def eswitch_hidden(self) -> bool:
+        """Whether it may have an eswitch that doesn't show yet. Such a port works as in legacy mode."""
+        unseen = self.eswitch is None and self.eswitch_error is None
+        return unseen and self.eswitch_needs_vfs and self.total_vfs > 0 and not self.vfs
+
+    @property
+    def may_have_eswitch(self) -> bool:
+        return self.eswitch is not None or self.eswitch_hidden
+
+    def shares_card(self, other: "Nic") -> bool:
+        """An older mlx5 gives a port a switch id only in switchdev mode."""
+        if self.switch_id and other.switch_id:
+            return self.switch_id == other.switch_id
+        return self.pci[:-2] == other.pci[:-2]
 
     @property
     def switchdev(self) -> bool:

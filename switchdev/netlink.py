@@ -8,6 +8,7 @@ import os
 import socket
 import struct
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -16,11 +17,12 @@ from switchdev.errors import HostError
 HEADER = struct.Struct("=IHHII")  # length, type, flags, sequence, port
 ROUTE, NETFILTER, GENERIC = 0, 12, 16
 
-_LENGTH_AND_TYPE = struct.Struct("=IH")
+_LENGTH_TYPE_AND_FLAGS = struct.Struct("=IHH")
 _ATTRIBUTE = struct.Struct("=HH")
 _TYPE_MASK = 0x3FFF
-_NOOP, _ERROR, _DONE, _FIRST_FAMILY_TYPE = 1, 2, 3, 16
-_REQUEST, _ACK, _DUMP = 0x1, 0x4, 0x300
+_ERROR, _DONE, _FIRST_FAMILY_TYPE = 2, 3, 16
+_REQUEST, _ACK, _DUMP_INTERRUPTED, _DUMP = 0x1, 0x4, 0x10, 0x300
+_PAUSES = (0, 0, 0.01, 0.02, 0.05, *[0.1] * 20)  # seconds before each new try at an interrupted dump
 _SOL_NETLINK, _CAP_ACK, _EXT_ACK = 270, 10, 11
 _ERROR_TEXT = 1
 _CONTROLLER, _GET_FAMILY, _FAMILY_ID, _FAMILY_NAME = 16, 3, 1, 2
@@ -32,6 +34,13 @@ class Damaged(OSError):
 
     def __init__(self, what: str) -> None:
         super().__init__(errno.EBADMSG, f"damaged netlink reply ({what})")
+
+
+class Interrupted(OSError):
+    """The kernel's table changed under a dump, which may therefore lack or repeat entries."""
+
+    def __init__(self) -> None:
+        super().__init__(errno.EAGAIN, "they kept changing while the kernel listed them. Try again")
 
 
 def attribute(kind: int, payload: bytes) -> bytes:
@@ -81,13 +90,15 @@ def explained(doing: str) -> Iterator[None]:
 def split(buffer: bytes) -> tuple[list[bytes], bool]:
     """The messages in one datagram, without their headers, and whether the reply ends here."""
     messages, position, size = [], 0, len(buffer)
-    unpack = _LENGTH_AND_TYPE.unpack_from
+    unpack = _LENGTH_TYPE_AND_FLAGS.unpack_from
     while position < size:
         if size - position < HEADER.size:
             raise Damaged("cut-off header")
-        length, kind = unpack(buffer, position)
+        length, kind, flags = unpack(buffer, position)
         if length < HEADER.size or position + length > size:
             raise Damaged(f"message of {length} bytes")
+        if flags & _DUMP_INTERRUPTED:
+            raise Interrupted
         body = buffer[position + HEADER.size : position + length]
         if kind >= _FIRST_FAMILY_TYPE:
             messages.append(body)
@@ -114,8 +125,9 @@ def datagrams(
         for option in (_CAP_ACK, _EXT_ACK):
             channel.setsockopt(_SOL_NETLINK, option, 1)
         if capacity != _BUFFER:
-            # The kernel goes by the largest read that has brought something.
-            channel.send(HEADER.pack(HEADER.size, _NOOP, _REQUEST | _ACK, 0, 0))
+            # The kernel goes by the largest read that has brought something, and only acknowledges a message that
+            # is no request. It has the request's type because SELinux logs or refuses NLMSG_NOOP as unknown.
+            channel.send(HEADER.pack(HEADER.size, kind, _ACK, 0, 0))
             channel.recv(capacity)
         flags = _REQUEST | (_DUMP if dump else _ACK)
         channel.send(HEADER.pack(HEADER.size + len(payload), kind, flags, 1, 0) + payload)
@@ -124,6 +136,18 @@ def datagrams(
 
 
 def replies(protocol: int, kind: int, payload: bytes, *, dump: bool = True) -> Iterator[bytes]:
+    """The messages of one whole reply. A dump that the kernel marks as interrupted is taken again."""
+    if protocol == NETFILTER:  # conntrack marks no dump, and has too many entries to hold
+        return _stream(protocol, kind, payload, dump)
+    for pause in _PAUSES:
+        try:
+            return iter(list(_stream(protocol, kind, payload, dump)))
+        except Interrupted:
+            time.sleep(pause)
+    raise Interrupted
+
+
+def _stream(protocol: int, kind: int, payload: bytes, dump: bool) -> Iterator[bytes]:
     for messages, done in map(split, datagrams(protocol, kind, payload, dump=dump)):
         yield from messages
         if done:

@@ -33,7 +33,6 @@ def _read_pf(address: str) -> Nic:
         vfs=tuple(vf for vf in vfs if vf),
         autoprobe=sysfs.read(path / "sriov_drivers_autoprobe") != "0",
         iommu_group=int(group) if group else None,
-        lag_state=sysfs.read(sysfs.ROOT / "kernel/debug/mlx5" / address / "lag/state"),
     )
 
 

@@ -13,10 +13,10 @@ from offload_checks.host import Kernel
 from store.config import parse
 from store.errors import ConfigError
 from store.journal import Journal
-from switchdev import eswitch, ethtool, inventory, links, pci, representors, sysfs, usage
+from switchdev import cards, eswitch, ethtool, inventory, links, mlx5, pci, representors, sysfs, usage
 from switchdev.devlink import Ports
 from switchdev.errors import HostError
-from switchdev.model import Eswitch, Link
+from switchdev.model import Eswitch, Link, Queues
 
 PF0, PF1 = "0000:03:00.0", "0000:03:00.1"
 CONFIG = parse(f'[[nic]]\ndevice = "{PF0}"\nvfs = 2\n')
@@ -31,12 +31,18 @@ class FakeDevlink:
 
     def __init__(self):
         self.found, self.by_pf = None, {}
+        self.params, self.listing_error = {}, None
 
     def read_ports(self):
         return self.by_pf
 
     def read_params(self):
-        return {}
+        if self.listing_error:
+            raise self.listing_error
+        return {PF0: self.params}
+
+    def read_named_params(self, _, names):
+        return {name: self.params[name] for name in names if name in self.params}
 
     def read_eswitch(self, _):
         if isinstance(self.found, Exception):
@@ -52,6 +58,7 @@ class FakeDevlink:
 class Tree:
     def __init__(self, root):
         self.root, self.links, self.devlink = root, list(UPLINKS[:1]), FakeDevlink()
+        self.linux = (6, 1)
 
     def files(self, folder, **contents):
         (self.root / folder).mkdir(parents=True, exist_ok=True)
@@ -86,6 +93,8 @@ def tree(tmp_path, monkeypatch):
     monkeypatch.setattr(links, "read_links", lambda: tuple(tree.links))
     monkeypatch.setattr(links, "read_vf_macs", lambda _: {})
     monkeypatch.setattr(ethtool, "tc_offload", lambda _: "off")
+    monkeypatch.setattr(ethtool, "queues", lambda _: Queues())
+    monkeypatch.setattr(mlx5, "running_linux", lambda: tree.linux)
     monkeypatch.setattr(usage, "PROC", tmp_path / "proc")
     monkeypatch.setattr(usage, "NAMESPACES", tmp_path / "netns")
     for module in (inventory, eswitch):
@@ -140,6 +149,64 @@ def test_a_devlink_error_is_not_taken_for_legacy_mode(tree):
     tree.devlink.found = HostError("reading the eswitch: Input/output error", errno.EIO)
     with pytest.raises(HostError, match="Input/output error"):
         tree.plan()
+
+
+@pytest.mark.parametrize(
+    ("linux", "vfs", "taint", "hidden"),
+    [
+        ((5, 10), 0, "", True),
+        ((5, 15), 0, "E", True),
+        ((5, 15), 1, "", False),
+        ((5, 15), 0, "OE", False),
+        ((6, 0), 0, "", False),
+    ],
+)
+def test_an_eswitch_may_be_hidden_only_before_linux_6_and_without_vfs(tree, linux, vfs, taint, hidden):
+    tree.pf(0x1017, vfs)
+    tree.files("module/mlx5_core", taint=taint)
+    tree.linux = linux
+    for index in range(vfs):
+        tree.vf(index)
+    (nic,) = inventory.observe().nics
+    assert (nic.eswitch_hidden, cards.obstacle(nic) is None) == (hidden, hidden)
+
+
+@pytest.mark.parametrize(
+    ("linux", "folder", "files", "expected"),
+    [
+        ((6, 1), "lag", {"state": "active", "type": "switchdev"}, "active"),
+        ((6, 1), "lag", {"state": "active", "type": "roce"}, "roce"),
+        ((6, 1), "lag", {"state": "disabled"}, "disabled"),
+        ((6, 1), "cmd", {}, "unsupported"),
+        ((6, 1), "lag", {}, None),  # a locked-down kernel lists the folder, and opens no file
+        ((6, 1), "../..", {}, None),
+        ((5, 15), "cmd", {}, None),
+    ],
+)
+def test_the_state_of_the_lag(tree, linux, folder, files, expected):
+    tree.pf(0x1017)
+    tree.linux = linux
+    tree.files(os.path.normpath(f"kernel/debug/mlx5/{PF0}/{folder}"), **files)
+    assert inventory.observe().nics[0].lag_state == expected
+
+
+def test_another_nics_unreadable_parameter_hides_none_of_ours(tree):
+    tree.pf(0x1017)
+    tree.devlink.found, tree.devlink.params = Eswitch("legacy"), {"flow_steering_mode": "dmfs"}
+    tree.devlink.listing_error = HostError("listing devlink parameters: Input/output error", errno.EIO)
+    assert inventory.observe().nics[0].params == {"flow_steering_mode": "dmfs"}
+
+
+def test_a_failing_driver_stops_the_inventory_only_if_it_has_an_eswitch(tree, monkeypatch):
+    def broken(_):
+        raise HostError("ethtool request: Input/output error", errno.EIO)
+
+    tree.pf(0x1017)
+    monkeypatch.setattr(ethtool, "tc_offload", broken)
+    assert inventory.observe().nics[0].tc_offload is None
+    tree.devlink.found = Eswitch("legacy")
+    with pytest.raises(HostError, match="Input/output error"):
+        inventory.observe()
 
 
 def test_a_late_vf_counts_once_it_has_appeared(tree):
