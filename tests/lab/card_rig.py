@@ -1,9 +1,8 @@
-"""What the tests of the emulated card share. They drive it with the kernel's own tools only."""
+"""What the tests of the card share. They drive it with the kernel's own tools only."""
 
-import contextlib
 import time
 
-KNOBS = "/sys/module/labnic/parameters"
+COUNTER_AGE = 1.2  # the driver reads the flow counters once a second
 
 
 def switchdev(pf, vfs):
@@ -34,7 +33,7 @@ def redirect(source, target, actions="", match=""):
 
 
 def answers(host, namespace, address, options=""):
-    host.until(f"ip netns exec {namespace} ping -c1 -W2 {options} {address}")
+    host.until(f"ip netns exec {namespace} ping -c1 -W2 {options} {address}", timeout=30)
 
 
 def counts(host, device):
@@ -45,17 +44,29 @@ def counts(host, device):
     return hardware, sum(stats["packets"] for stats in last) - hardware
 
 
+def wait_for_counts(host, device, hardware, software):
+    deadline = time.monotonic() + 20
+    while (found := counts(host, device)) != (hardware, software):
+        assert time.monotonic() < deadline, found
+
+
+def settled_counts(paths):
+    time.sleep(COUNTER_AGE)
+    return [counts(*path) for path in paths]
+
+
 def assert_pings_in_hardware(host, address, *paths, options=""):
     """Five pings from namespace a all come back, and each (host, device) forwards them without software.
 
     It takes rounds, since a filter's counters start again whenever OVS replaces it, as it does while it learns.
     """
-    deadline = time.monotonic() + 90
+    deadline = time.monotonic() + 30
     answers(host, "a", address, options)
+    after = settled_counts(paths)
     while True:
-        before = [counts(*path) for path in paths]
+        before = after
         pings = host.sh(f"ip netns exec a ping -c5 -A -W5 {options} {address}", check=False).out
-        after = [counts(*path) for path in paths]
+        after = settled_counts(paths)
         offloaded = all(new[0] >= old[0] + 5 and new[1] == old[1] for old, new in zip(before, after, strict=True))
         if offloaded and " 5 received" in pings:
             return
@@ -76,19 +87,19 @@ def offer(host, device, rule, hook="ingress"):
         tc filter show dev {device} {hook} {"chain 1" if rule.startswith("chain 1") else ""}
         tc filter del dev {device} {hook} {"chain 1" if rule.startswith("chain 1") else ""}
     """)
-    return " in_hw " in result.out, result.err.strip().removeprefix("Warning: ").removeprefix("labnic: ").rstrip(".")
+    return " in_hw " in result.out, result.err.strip().removeprefix("Warning: ").removeprefix("mlx5_core: ").rstrip(".")
+
+
+def rebind(pf, vf, meanwhile=""):
+    return f"""
+        vf=$(basename $(readlink /sys/bus/pci/devices/{pf}/virtfn{vf}))
+        echo $vf > /sys/bus/pci/drivers/mlx5_core/unbind
+        {meanwhile}
+        echo $vf > /sys/bus/pci/drivers/mlx5_core/bind
+    """
 
 
 def refusal(host, script):
     result = host.sh(script, check=False)
     assert result.rc, result
     return result.err
-
-
-@contextlib.contextmanager
-def knob(host, name, value=1):
-    before = host.sh(f"cat {KNOBS}/{name}; echo {value} > {KNOBS}/{name}").out.strip()
-    try:
-        yield
-    finally:
-        host.sh(f"echo {before} > {KNOBS}/{name}")

@@ -1,21 +1,21 @@
-"""The emulated card on one host: its devlink side, what it forwards, what it counts and what it refuses."""
+"""The firmware model under the lean kernel's mlx5: devlink, forwarding, counters, refusals and its controls."""
 
 import pytest
 
 from tests.lab.card_rig import (
-    KNOBS,
     answers,
     assert_pings_in_hardware,
-    counts,
     endpoint,
     ethtool_counters,
     flush,
-    knob,
     listen,
     offer,
+    rebind,
     redirect,
     refusal,
+    settled_counts,
     switchdev,
+    wait_for_counts,
 )
 
 OFF_SWITCH = "devices are not on same switch HW, can't offload forwarding"
@@ -24,6 +24,11 @@ VXLAN = "action tunnel_key set id 5 src_ip 198.51.100.1 dst_ip 198.51.100.2"
 DECAP = "flower enc_src_ip 198.51.100.2 enc_dst_ip 198.51.100.1 enc_key_id 5"
 TCP = "protocol ip flower ip_proto tcp"
 SET_TTL = "action pedit ex munge ip ttl set 9 pipe"
+
+
+@pytest.fixture(scope="module")
+def hv(lean):
+    return lean
 
 
 class TestSecondPortFromItsFirstState:
@@ -35,13 +40,8 @@ class TestSecondPortFromItsFirstState:
         assert f"bus-info: {hv.pf1}" in hv.sh("ethtool -i p1").out
         assert "hw-tc-offload: off\n" in hv.sh("ethtool -k p1").out
 
-    def test_cards_that_need_vfs_first_or_manage_no_eswitch(self, hv):
-        for name in ("needs_vfs_first", "not_eswitch_manager"):
-            with knob(hv, name):
-                assert "not supported" in refusal(hv, f"devlink dev eswitch set pci/{hv.pf1} mode switchdev")
-
     def test_vfs_reach_each_other_in_legacy_mode(self, hv):
-        hv.sh(f"echo 2 > /sys/bus/pci/devices/{hv.pf1}/sriov_numvfs; ip link set p1 vf 0 spoofchk on")
+        hv.sh(f"echo 2 > /sys/bus/pci/devices/{hv.pf1}/sriov_numvfs; ip link set p1 up")
         hv.sh(f"vf_netns {hv.pf1} 0 x 203.0.113.1/24; vf_netns {hv.pf1} 1 y 203.0.113.2/24")
         answers(hv, "x", "203.0.113.2")
         assert hv.sh(f"ls /sys/bus/pci/devices/{hv.pf1}/net").out.split() == ["p1"]
@@ -49,12 +49,10 @@ class TestSecondPortFromItsFirstState:
     def test_switchdev_brings_representors_and_ends_legacy_settings(self, hv):
         to_switchdev = f"devlink dev eswitch set pci/{hv.pf1} mode switchdev"
         smfs = f"devlink dev param set pci/{hv.pf1} name flow_steering_mode value smfs cmode runtime"
-        hv.sh(smfs)
-        with knob(hv, "refuse_bound_vfs"):
+        assert "Software managed steering is not supported by current device" in refusal(hv, smfs)
+        with hv.firmware(fail="CREATE_FLOW_TABLE:all"):
             assert "Failed setting eswitch to offloads" in refusal(hv, to_switchdev)
-        assert hv.sh(f"{to_switchdev}; cat /sys/class/net/pf1vf1/phys_port_name").out == "pf1vf1\n"
-        hv.sh(smfs.replace("smfs", "dmfs"))
-        assert "Software managed steering is not supported when eswitch offloads enabled" in refusal(hv, smfs)
+        assert hv.sh(f"{to_switchdev}; udevadm settle; cat /sys/class/net/pf1vf1/phys_port_name").out == "pf1vf1\n"
         for setting in ("vlan 5", "spoofchk on", "trust on"):
             assert "not supported" in refusal(hv, f"ip link set p1 vf 0 {setting}")
         assert "Inline mode can't be set" in refusal(hv, f"devlink dev eswitch set pci/{hv.pf1} inline-mode link")
@@ -63,41 +61,47 @@ class TestSecondPortFromItsFirstState:
         hv.sh(listen("pf1vf0", "pf1vf1") + redirect("pf1vf0", "pf1vf1") + redirect("pf1vf1", "pf1vf0"))
         hv.sh(f"devlink port function set pci/{hv.pf1}/65537 hw_addr 02:00:00:00:01:01")
         answers(hv, "x", "203.0.113.2")
-        address = hv.sh(f"""
-            vf=$(basename $(readlink /sys/bus/pci/devices/{hv.pf1}/virtfn0))
-            echo $vf > /sys/bus/pci/drivers/igbvf/unbind; echo $vf > /sys/bus/pci/drivers/igbvf/bind
-            vf_netns {hv.pf1} 0 x 203.0.113.1/24; ip netns exec x cat /sys/class/net/nic/address
-        """)
+        hv.sh(rebind(hv.pf1, 0))
+        address = hv.sh(f"vf_netns {hv.pf1} 0 x 203.0.113.1/24; ip netns exec x cat /sys/class/net/nic/address")
         assert address.out == "02:00:00:00:01:01\n"
         answers(hv, "x", "203.0.113.2")
 
     def test_rules_hold_the_modes(self, hv):
         eswitch = f"devlink dev eswitch set pci/{hv.pf1}"
-        sets = f"/sys/kernel/debug/labnic/{hv.pf1}/mode_sets"
-        before = int(hv.read(sets))
         assert "E-Switch is busy" in refusal(hv, f"{eswitch} mode switchdev")
         assert "when flows are configured" in refusal(hv, f"{eswitch} encap-mode none")
-        assert int(hv.read(sets)) == before + 1
 
     @pytest.mark.parametrize(
-        ("op", "command"),
+        ("fail", "command"),
         [
-            ("mtu", "ip link set pf1vf0 mtu 1400"),
-            ("vf_mac", "ip link set p1 vf 1 mac 02:00:00:00:01:02"),
-            ("features", "ethtool -K p1 hw-tc-offload on"),
-            ("param", "devlink dev param set pci/$LAB_PF1 name ct_max_offloaded_conns value 9 cmode runtime"),
+            ("PMTU", "ip link set p1 mtu 1400"),
+            ("MODIFY_NIC_VPORT_CONTEXT", "ip link set p1 vf 1 mac 02:00:00:00:01:02"),
+            ("CREATE_SCHEDULING_ELEMENT", "ip link set p1 vf 1 max_tx_rate 100"),
+            ("SET_FLOW_TABLE_ENTRY", "tc filter add dev pf1vf0 ingress protocol arp flower skip_sw action drop"),
         ],
     )
-    def test_an_operation_can_be_made_to_fail_once(self, hv, op, command):
-        assert refusal(hv, f"echo {op} > {KNOBS}/fail_op; {command}")
-        hv.sh(command)
+    def test_a_command_can_be_made_to_fail_once(self, hv, fail, command):
+        with hv.firmware(fail=fail):
+            assert refusal(hv, command)
+            hv.sh(command)
 
-    def test_a_driver_without_tc_offload(self, hv):
-        with knob(hv, "no_tc_offload"):
-            assert "hw-tc-offload: off [fixed]" in hv.sh("ethtool -k pf1vf0").out
+    def test_a_command_can_be_made_to_fail_later(self, hv):
+        changes = "firmware fail PMTU:1; for mtu in 1401 1402 1403; do ip link set p1 mtu $mtu && echo $mtu; done"
+        assert hv.sh(f"{changes}; firmware fail ''").out.split() == ["1401", "1403"]
+
+    @pytest.mark.parametrize(
+        ("name", "value", "message"),
+        [
+            ("without", "push_vlan:wings", "no capability 'wings'"),
+            ("fail", "FLY", "no command or register 'FLY'"),
+            ("slow_path_keep_percent", "101", "not a number from 0 to 100"),
+        ],
+    )
+    def test_a_wrong_control_is_refused(self, hv, name, value, message):
+        assert message in refusal(hv, f"firmware {name} {value}")
 
     def test_reloading_under_rules_gives_the_first_state(self, hv):
-        hv.sh("/opt/lab/card/load")
+        hv.sh("reload_driver")
         assert hv.sh(f"cd /sys/bus/pci/devices/{hv.pf1}; cat sriov_numvfs; ls net").out.split() == ["0", "p1"]
 
 
@@ -126,17 +130,14 @@ class TestForwarding:
         card.sh(redirect("pf0vf0", "pf0vf1", mirror) + redirect("pf0vf1", "pf0vf0"))
         mirrored = ethtool_counters(card, "pf0vf2")["vport_tx_packets"]
         assert_pings_in_hardware(card, "192.0.2.2", (card, "pf0vf0"), (card, "pf0vf1"))
-        assert ethtool_counters(card, "pf0vf2")["vport_tx_packets"] == mirrored + counts(card, "pf0vf0")[0]
+        assert (
+            ethtool_counters(card, "pf0vf2")["vport_tx_packets"] == mirrored + settled_counts([(card, "pf0vf0")])[0][0]
+        )
 
     def test_jumbo_frames(self, card):
         card.sh("ip -n a link set nic mtu 9000; ip -n b link set nic mtu 9000")
         card.sh(redirect("pf0vf0", "pf0vf1") + redirect("pf0vf1", "pf0vf0"))
         assert_pings_in_hardware(card, "192.0.2.2", (card, "pf0vf0"), options="-Mdo -s8972")
-
-    def test_a_reset_of_igb_does_not_take_traffic_from_the_card(self, card):
-        card.sh(redirect("pf0vf0", "pf0vf1") + redirect("pf0vf1", "pf0vf0"))
-        card.sh("ip -n labnic link set igb0 down; ip -n labnic link set igb0 up")
-        assert_pings_in_hardware(card, "192.0.2.2", (card, "pf0vf0"))
 
     def test_the_first_priority_wins_and_a_drop_is_counted(self, card):
         card.sh(redirect("pf0vf0", "pf0vf1", match="prio 2 flower"))
@@ -144,7 +145,7 @@ class TestForwarding:
         before = udp_received(card, "b")
         card.sh("send_udp a 192.0.2.2:7 20; send_udp a 192.0.2.2:9 10")
         card.until(f"ip netns exec b nstat -asz UdpNoPorts | grep -w {before + 10}")
-        assert counts(card, "pf0vf0") == (30, 0)
+        wait_for_counts(card, "pf0vf0", 30, 0)
 
     def test_vlan_push_pop_and_change(self, card):
         card.sh("""
@@ -166,7 +167,7 @@ class TestForwarding:
         before = udp_received(card, "c")
         card.sh("send_udp a 192.0.2.2 10")
         card.until(f"ip netns exec c nstat -asz UdpNoPorts | grep -w {before + 10}")
-        assert counts(card, "pf0vf0") == (10, 0)
+        wait_for_counts(card, "pf0vf0", 10, 0)
 
     def test_one_rule_among_thousands(self, card):
         rule = "filter add dev pf0vf0 ingress prio 1 protocol ip flower skip_sw ip_proto udp dst_port"
@@ -177,7 +178,7 @@ class TestForwarding:
     def test_the_rate_limit(self, card):
         card.sh(redirect("pf0vf0", "pf0vf1"))
         before = ethtool_counters(card, "pf0vf1")["vport_tx_packets"]
-        with knob(card, "rate_limit_pps", 1):
+        with card.firmware(rate_limit_pps=1):
             seconds = int(
                 card.sh(
                     "send_udp a 192.0.2.2 200 >&2; wait_for 60 eval '(($(hw_packets pf0vf0) == 200))'; echo $SECONDS"
@@ -189,7 +190,6 @@ class TestForwarding:
         card.sh(redirect("pf0vf0", "pf0vf1", match="prio 2 flower"))
         police = "action police rate 1mbit burst 9k conform-exceed drop/continue"
         card.sh(f"tc filter add dev pf0vf0 ingress prio 1 matchall skip_sw {police}")
-        assert "max_tx_rate 1Mbps" in card.sh("ip link show p0").out
         before = ethtool_counters(card, "pf0vf1")["vport_tx_bytes"]
         flood = "for i in {1..1000}; do printf %1000s > /dev/udp/192.0.2.2/9; done"
         seconds = int(card.sh(f"ip netns exec a bash -c '{flood}'; echo $SECONDS").out)
@@ -200,13 +200,13 @@ class TestCounters:
     def test_totals_slow_path_and_its_losses(self, card):
         card.sh(redirect("pf0vf0", "pf0vf1", match="protocol ip flower ip_proto udp dst_port 9"))
         before = ethtool_counters(card, "pf0vf0")
-        with knob(card, "slow_path_keep_percent", 25):
+        with card.firmware(slow_path_keep_percent=25):
             card.sh("send_udp a 192.0.2.2:9 60; send_udp a 192.0.2.2:7 40")
             card.until(f"ethtool -S pf0vf0 | grep -w 'vport_rx_packets: {before['vport_rx_packets'] + 100}'")
         after = ethtool_counters(card, "pf0vf0")
         assert after["rx_packets"] - before["rx_packets"] == 10
-        assert counts(card, "pf0vf0") == (60, 0)
-        link = card.json("ip -s link show pf0vf0 > /dev/null; ip -s -j link show pf0vf0")[0]["stats64"]["rx"]
+        wait_for_counts(card, "pf0vf0", 60, 0)
+        link = card.json("ip -s link show pf0vf0 > /dev/null; sleep 0.5; ip -s -j link show pf0vf0")[0]["stats64"]["rx"]
         assert link["packets"] == after["vport_rx_packets"]
         cpu_hit = card.json("ip -j stats show dev pf0vf0 group offload subgroup cpu_hit")[0]
         assert cpu_hit["stats64"]["rx"]["packets"] == after["rx_packets"]
@@ -223,7 +223,6 @@ def devices(wired):
         ip address add 198.51.100.1/24 dev p0
         ip link add veth0 type veth peer name veth1
         ip link add vx type vxlan external dstport 4789
-        ip link add vx2 up type vxlan external dstport 8472
         ip link add gnv type geneve external dstport 6082
         ip link add gt type gretap external
         ovs-vsctl add-br br0
@@ -260,11 +259,6 @@ REFUSED = [
     ("pf0vf0", encap("dst_port 4789", "vx").replace("198.51.100.1", "203.0.113.9"), ""),
     ("pf0vf0", encap("", "veth0"), "Unsupported tunnel"),
     ("gnv", f"{DECAP} enc_dst_port 6082 {OUT}", "Failed to parse tunnel attributes"),
-    (
-        "vx",
-        f"{DECAP} enc_dst_port 4789 action skbedit ptype host action mirred ingress redirect dev br0",
-        "Forwarding from tunnel/internal port to internal port is not supported",
-    ),
     ("pf0vf0", f"{TCP} {SET_TTL} action drop", "Drop with modify header action is not supported"),
     ("pf0vf0", f"{TCP} action pedit ex munge ip tos set 3 pipe {OUT}", "attempt to offload an unsupported field"),
     (
@@ -275,23 +269,22 @@ REFUSED = [
     ("pf0vf0", f"{TCP} {SET_TTL}", "Rule must have at least one forward/drop action"),
     ("pf0vf0", f"flower action skbedit mark 1 {OUT}", "Not implemented offload action"),
     ("pf0vf0", f"flower action police rate 1mbit burst 9k conform-exceed drop/pipe {OUT}", ""),
-    ("pf0vf0", "flower action goto chain 1", "Requested destination chain is out of supported range"),
+    ("vx", f"{DECAP} enc_dst_port 4789 enc_flags tuncsum {OUT}", "Failed to parse tunnel attributes"),
 ]
 
-SWITCHED_OFF = [
-    (
-        "refuse_tunnel_flags",
-        "vx",
-        f"{DECAP} enc_dst_port 4789 enc_flags tuncsum {OUT}",
-        "Failed to parse tunnel attributes",
+TO_THE_HOST = "action skbedit ptype host action mirred ingress redirect dev br0"
+
+# For a capability, a rule that needs it, and what the driver says without it.
+WITHHELD = {
+    "nvgre_encap_decap": (encap("nocsum", "gt"), "Unsupported tunnel"),
+    "push_vlan_2": (
+        f"flower action vlan push id 5 action vlan push id 6 {OUT}",
+        "firmware vlan actions is not supported",
     ),
-    ("no_indirect_blocks", "vx", f"{DECAP} enc_dst_port 4789 {OUT}", ""),
-    ("no_vxlan_ports", "pf0vf0", encap("dst_port 8472", "vx2"), "vxlan udp dport was not registered with the HW"),
-    ("no_gre", "pf0vf0", encap("nocsum", "gt"), "Unsupported tunnel"),
-    ("no_vlan_actions", "pf0vf0", f"flower action vlan push id 5 {OUT}", "firmware vlan actions is not supported"),
-    ("no_header_rewrite", "pf0vf0", f"{TCP} {SET_TTL} {OUT}", "too many pedit actions, can't offload"),
-    ("needs_inline", "pf0vf0", f"{TCP} dst_port 9 {OUT}", "Flow is not offloaded due to min inline setting"),
-]
+    "max_modify_header_actions": (f"{TCP} {SET_TTL} {OUT}", "too many pedit actions, can't offload"),
+    "ignore_flow_level": ("flower action goto chain 9", "Requested destination chain is out of supported range"),
+}
+BY_PORT = f"{TCP} dst_port 9 {OUT}"
 
 
 class TestRefusals:
@@ -299,23 +292,55 @@ class TestRefusals:
     def test_what_mlx5_refuses(self, devices, device, rule, message):
         assert offer(devices, device, rule) == (False, message)
 
-    @pytest.mark.parametrize(("name", "device", "rule", "message"), SWITCHED_OFF, ids=[row[0] for row in SWITCHED_OFF])
-    def test_what_a_knob_takes_away(self, devices, name, device, rule, message):
-        assert offer(devices, device, rule) == (True, "")
-        with knob(devices, name):
-            assert offer(devices, device, rule) == (False, message)
+    @pytest.mark.parametrize("rule", [*(rule for rule, _ in WITHHELD.values()), BY_PORT], ids=[*WITHHELD, "inline"])
+    def test_what_it_takes_with_every_capability(self, devices, rule):
+        assert offer(devices, "pf0vf0", rule) == (True, "")
 
-    def test_an_internal_port_has_one_destination(self, devices):
-        rule = f"flower action mirred egress mirror dev p0 {OUT}"
-        assert offer(devices, "br0", rule, "egress") == (
-            False,
-            "Rules with internal port can have only one destination",
-        )
+    def test_a_vxlan_port_that_the_firmware_refuses(self, devices):
+        add, rule = "ip link add vx2 up type vxlan external dstport 8472; sleep 0.5", encap("dst_port 8472", "vx2")
+        with devices.firmware(fail="ADD_VXLAN_UDP_DPORT:all"):
+            devices.sh(add)
+            assert offer(devices, "pf0vf0", rule) == (False, "vxlan udp dport was not registered with the HW")
+        devices.sh(f"ip link del vx2; {add}")
+        assert offer(devices, "pf0vf0", rule) == (True, "")
+
+
+def start_afresh(host, eswitch="", **controls):
+    with host.firmware(**controls):
+        host.sh("reload_driver")
+        if eswitch:
+            host.sh(f"devlink dev eswitch set pci/{host.pf0} {eswitch}")
+        host.sh(f"echo 0 > /sys/bus/pci/devices/{host.pf0}/sriov_drivers_autoprobe; {switchdev(host.pf0, 2)}")
+    host.sh("udevadm settle; ip address add 198.51.100.1/24 dev p0\n" + listen("p0", "pf0vf0", "pf0vf1"))
+    return host
+
+
+class TestOtherCards:
+    def test_withheld_capabilities(self, devices):
+        start_afresh(devices, without=":".join(WITHHELD))
+        said = {name: offer(devices, "pf0vf0", rule) for name, (rule, _) in WITHHELD.items()}
+        assert said == {name: (False, message) for name, (_, message) in WITHHELD.items()}
+
+    def test_a_card_that_needs_an_inline_mode(self, devices):
+        start_afresh(devices, capabilities="wqe_inline_mode=1")
+        assert offer(devices, "pf0vf0", BY_PORT) == (False, "Flow is not offloaded due to min inline setting")
+        devices.sh(f"devlink dev eswitch set pci/{devices.pf0} inline-mode transport")
+        assert offer(devices, "pf0vf0", BY_PORT) == (True, "")
+
+    def test_a_card_that_offloads_internal_ports(self, devices):
+        start_afresh(devices, capabilities="reg_c_preserve=1")
+        mirrored = offer(devices, "br0", f"flower action mirred egress mirror dev p0 {OUT}", "egress")
+        assert mirrored == (False, "Rules with internal port can have only one destination")
+        decapsulated = offer(devices, "vx", f"{DECAP} enc_dst_port 4789 {TO_THE_HOST}")
+        assert decapsulated == (False, "Forwarding from tunnel/internal port to internal port is not supported")
 
     def test_no_tunnels_in_encap_mode_none(self, devices):
-        devices.sh(f"devlink dev eswitch set pci/{devices.pf0} encap-mode none")
+        start_afresh(devices, eswitch="encap-mode none")
         assert offer(devices, "pf0vf0", encap("dst_port 4789", "vx")) == (False, "")
 
-    def test_nothing_in_legacy_mode(self, devices):
-        devices.sh(f"devlink dev eswitch set pci/{devices.pf0} mode legacy")
+    def test_a_pf_that_manages_no_eswitch_and_forwards_nothing_in_legacy_mode(self, devices):
+        with devices.firmware(without="eswitch_manager"):
+            devices.sh("reload_driver")
+        assert "not supported" in refusal(devices, f"devlink dev eswitch set pci/{devices.pf0} mode switchdev")
+        devices.sh(listen("p0") + "ethtool -K p0 hw-tc-offload on")
         assert offer(devices, "p0", "flower action mirred egress redirect dev p1") == (False, OFF_SWITCH)

@@ -1,8 +1,10 @@
-"""Chains and connection tracking on the emulated card, which need the lean kernel."""
+"""Chains and connection tracking on the firmware model, which need the lean kernel."""
+
+import time
 
 import pytest
 
-from tests.lab.card_rig import endpoint, ethtool_counters, knob, listen, offer, switchdev
+from tests.lab.card_rig import COUNTER_AGE, endpoint, ethtool_counters, listen, offer, switchdev
 
 FIREWALL = """
 table=0,ip,ct_state=-trk,actions=ct(table=1,zone=7,nat)
@@ -53,6 +55,7 @@ def test_an_established_connection_is_translated_in_hardware(card):
     card.sh("ip netns exec b python3 /run/server.py &")
     card.until("ip netns exec b ss -ltn | grep :5000")
     assert card.sh("ip netns exec a python3 -", stdin=CLIENT).out == "3\n"
+    time.sleep(COUNTER_AGE)
     for device in ("pf0vf0", "pf0vf1"):
         filters = card.json(f"tc -s -j filter show dev {device} ingress")
         busy = [
@@ -77,7 +80,7 @@ def test_a_miss_in_a_later_chain_resumes_there_in_software(card):
         send_udp a 192.0.2.2 10
     """)
     card.until("(($(sw_packets pf0vf0) >= 10))")
-    assert card.sh("hw_packets pf0vf0").out == "10\n"
+    card.until("[ $(hw_packets pf0vf0) = 10 ]", timeout=10)
 
 
 @pytest.mark.parametrize("state", ["rel", "inv"])
@@ -89,5 +92,6 @@ def test_states_that_mlx5_cannot_match(card, state):
 def test_a_card_without_conntrack(card):
     rule = "protocol ip flower action ct pipe action goto chain 2"
     assert offer(card, "pf0vf2", rule) == (True, "")
-    with knob(card, "no_ct"):
-        assert offer(card, "pf0vf2", rule) == (False, "offload of ct action isn't available")
+    with card.firmware(without="fdb_modify_header_fwd_to_table"):
+        card.sh("reload_driver\n" + switchdev(card.pf0, 1) + "udevadm settle\n" + listen("pf0vf0"))
+    assert offer(card, "pf0vf0", rule) == (False, "offload of ct action isn't available")

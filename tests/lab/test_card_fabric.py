@@ -1,10 +1,10 @@
-"""Two emulated cards under Open vSwitch: tunnels and VF LAG."""
+"""Two cards under Open vSwitch: tunnels and VF LAG."""
 
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.lab.card_rig import assert_pings_in_hardware, counts, endpoint, ethtool_counters, redirect, switchdev
+from tests.lab.card_rig import assert_pings_in_hardware, counts, endpoint, ethtool_counters, rebind, redirect, switchdev
 
 DEVICES = {"vxlan": "vxlan_sys_4789", "gre": "gre_sys", "geneve": "genev_sys_6081"}
 
@@ -61,13 +61,10 @@ def test_both_ends_of_a_tunnel_run_in_hardware(fabric, kind, prefix):
 
 @pytest.mark.parametrize("kind", ["gre", "geneve", "vxlan"])
 def test_the_kernel_understands_the_cards_headers(fabric, kind):
-    fabric[1].sh("ethtool -K pf0vf0 hw-tc-offload off; echo 1 > /sys/module/labnic/parameters/no_indirect_blocks")
-    try:
+    with fabric[1].firmware(fail="SET_FLOW_TABLE_ENTRY:all"):
         on_both(fabric, tunnel(kind))
         assert_pings_in_hardware(fabric[0], "192.0.2.2", (fabric[0], "pf0vf0"), (fabric[0], DEVICES[kind]))
         assert counts(fabric[1], DEVICES[kind])[0] == 0
-    finally:
-        fabric[1].sh("ethtool -K pf0vf0 hw-tc-offload on; echo 0 > /sys/module/labnic/parameters/no_indirect_blocks")
 
 
 def test_a_rule_without_its_neighbour_stays_in_hw_and_counts_nothing(fabric):
@@ -114,13 +111,11 @@ def bonded(fabric):
         ip link set lag up; ip address add 198.51.100.$me/24 dev lag
         wait_for 60 eval '[[ $(dmesg) == *"Make sure all VFs are unbound"* ]]'
         grep disabled {state}
-        vf=$(basename $(readlink /sys/bus/pci/devices/$LAB_PF0/virtfn0))
-        echo $vf > /sys/bus/pci/drivers/igbvf/unbind
-        devlink dev eswitch set pci/$LAB_PF0 mode switchdev
-        wait_for 60 grep -q active {state}
-        echo $vf > /sys/bus/pci/drivers/igbvf/bind
-        ovs-vsctl add-br br0 -- add-port br0 pf0vf0
         """
+        + rebind(
+            "$LAB_PF0", 0, f"devlink dev eswitch set pci/$LAB_PF0 mode switchdev; wait_for 60 grep -q active {state}"
+        )
+        + "ovs-vsctl add-br br0 -- add-port br0 pf0vf0"
         + endpoint("$LAB_PF0", 0, "a", "$me"),
     )
     return fabric

@@ -11,6 +11,7 @@ from tests.lab.labkit.host import CommandFailed
 RUN = Path(__file__).with_name("run")
 
 
+@pytest.mark.core
 def test_run_relays_a_script_on_two_fresh_hosts(labs, tmp_path):
     labs.take_turn()
     (tmp_path / "script").write_text(
@@ -25,6 +26,7 @@ def test_run_relays_a_script_on_two_fresh_hosts(labs, tmp_path):
         echo "status $?"
         on hv2 printf '%s\\n' 'two words'
         sleep 1000 &
+        firmware fail PMTU; ip link set "$(uplink $LAB_PF0)" mtu 1600 2> /dev/null || echo refused
         exit 7
         """
     )
@@ -34,11 +36,12 @@ def test_run_relays_a_script_on_two_fresh_hosts(labs, tmp_path):
     assert result.stdout.splitlines() == [
         "root hv1 0000:01:00.0 0000:01:00.1",
         *("0", "0", "mode legacy", "{}", "inhw runs"),
-        *("piped", "hv2", "status 5", "two words"),
+        *("piped", "hv2", "status 5", "two words", "refused"),
     ]
     assert [line for line in result.stderr.splitlines() if not line.startswith("lab: ")] == ["to stderr", "from hv2"]
 
 
+@pytest.mark.core
 def test_a_guest_has_no_way_out(pair):
     for host in pair:
         assert {link["ifname"] for link in host.json("ip -j link")} == {"lo", "p0", "p1"}
@@ -70,6 +73,7 @@ def test_guest_functions_tell_hardware_packets_from_software_ones(pair):
         """
         echo 2 > /sys/bus/pci/devices/$LAB_PF1/sriov_numvfs
         devlink dev eswitch set pci/$LAB_PF1 mode switchdev
+        udevadm settle
         uplink $LAB_PF1
         skip=(skip_sw skip_hw)
         for vf in 0 1; do

@@ -53,7 +53,7 @@ enum {
     KEY_BYTES = BYTES(fte_match_param),
 };
 
-typedef enum { OK, INTERNAL_ERROR, BAD_OP, BAD_PARAM, BAD_RESOURCE = 5, BUSY, LIMIT = 8, BAD_LENGTH = 0x50 } Status;
+typedef enum { OK, INTERNAL_ERROR, BAD_OP, BAD_PARAM, BAD_STATE, BAD_RESOURCE, BUSY, LIMIT = 8, BAD_LENGTH = 0x50 } Status;
 typedef enum { NIC_RX, NIC_TX, EGRESS_ACL, INGRESS_ACL, FDB, TABLE_TYPES } TableType;
 typedef enum { ADMIN_DOWN, ADMIN_UP, ADMIN_AUTO } AdminState;
 typedef enum { EVENT_COMPLETION, EVENT_PORT = 9, EVENT_COMMAND = 0xa, EVENT_VPORT = 0xd } Event;

@@ -20,7 +20,9 @@ options=(-o "Dir::Etc::SourceList=$1/apt/sources.list" -o "Dir::Etc::SourceParts
     -o "Dir::State::Lists=$1/apt/lists" -o "Dir::Cache=$1/apt/cache" -o Dir::State::status=/dev/null
     -o APT::Sandbox::User=root -o Acquire::Languages=none -o Acquire::Retries=5)
 apt() { apt-get -q "${options[@]}" "$@"; }
-depends() { apt-cache "${options[@]}" depends "$1" | awk -v start="$2" '/Depends:/ && index($2, start) == 1 {print $2}'; }
+depends() {
+    apt-cache "${options[@]}" depends "$1" | awk -v start="$2" '/Depends:/ && index($2, start) == 1 {print $2}'
+}
 unpack() {
     (cd apt; apt download "${@:2}")
     for package in apt/*.deb; do dpkg -x "$package" "$1"; rm "$package"; done

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from .cache import CACHE, CHECKOUT, LAB, digest, stage, step
-
 from .root import chroot, root
 
 PYTHON = "/opt/inhw/venv/bin/python"

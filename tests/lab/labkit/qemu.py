@@ -102,7 +102,7 @@ def _probe_kvm(directory: Path) -> None:
 
 
 class Machine:
-    """A running QEMU. Its cables are sockets in `directory`. They lead to the other guest or, in a loop, to each other."""
+    """A running QEMU. Its cables are sockets in `directory`, to the other guest or, in a loop, to each other."""
 
     def __init__(self, hardware: Hardware, directory: Path, storage: list[str], *, loop: bool = False) -> None:
         number = hardware.number

@@ -37,7 +37,7 @@ static const Cap physical_function[] = {
     HAS(lag_master), IS(num_lag_ports, PORTS), HAS(lag_tx_port_affinity), HAS(lag_native_fdb_selection),
     HAS(uplink_follow), HAS(qos), HAS(ports_check), HAS(receive_discard_vport_down), HAS(transmit_discard_vport_down),
     IS(general_obj_types, MLX5_GENERAL_OBJ_TYPES_CAP_GENEVE_TLV_OPT), IS(max_geneve_tlv_options, 1),
-    IS(max_geneve_tlv_option_data_len, 1),
+    IS(max_geneve_tlv_option_data_len, 1), IS(reg_c_preserve, 0 /* 1 lets the driver offload internal ports */),
     {},
 };
 #undef PAGE

@@ -2,12 +2,30 @@
 /* The LAG of the card's two ports. */
 #include "cx5.h"
 
+/* The driver's advice when the firmware refuses is to unbind all VFs "prior to VF LAG activation or deactivation". */
+static bool any_vf_driven(const Card *card)
+{
+    for (unsigned index = 0; index < PORTS && card->ports[index]; index++) {
+        const Port *port = card->ports[index];
+
+        for (unsigned number = 1; number <= pf_of(port)->total_vfs; number++) {
+            if (port->vports[number].function->enabled) {
+                return true;
+            }
+        }
+    }
+    return false;
+}
+
 static Status create_lag(Command *c)
 {
     Card *card = c->function->port->card;
 
     if (card->lag || !card->ports[1]) {
         return BAD_PARAM;
+    }
+    if (any_vf_driven(card)) {
+        return BAD_STATE;
     }
     card->lag = true;
     memcpy(card->lag_context, AT(create_lag_in, c->in, ctx), sizeof(card->lag_context));
@@ -31,6 +49,9 @@ static Status query_lag(Command *c)
 
 static Status destroy_lag(Command *c)
 {
+    if (any_vf_driven(c->function->port->card)) {
+        return BAD_STATE;
+    }
     c->function->port->card->lag = false;
     return OK;
 }
