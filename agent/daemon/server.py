@@ -1,11 +1,19 @@
-"""Serving /metrics and /healthz from memory."""
+"""Serving /metrics and /healthz from memory.
 
+prometheus_client's own server has no /healthz, can't take a renewed certificate, and gives every client a thread
+for as long as it stays.
+"""
+
+import contextlib
 import errno
 import gzip
+import io
+import math
 import socket
 import socketserver
 import ssl
 import threading
+import time
 from collections.abc import Callable
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
@@ -15,7 +23,9 @@ from typing import Any
 from agent.exits import Exit, Failure
 
 CLIENT_TIMEOUT = 10
-MAX_CLIENTS = 32
+MAX_CLIENTS = 128  # each takes a thread and a descriptor, which scans need too
+MAX_REQUEST = 1 << 15
+GRACE = 0.2  # how long a client may keep us waiting while another needs its place
 TEXT = "text/plain; charset=utf-8"
 EXPOSITION = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -45,9 +55,28 @@ def load_tls(certificate: str | Path | None, key: str | Path | None) -> ssl.SSLC
     return context
 
 
+class _Request(io.BufferedReader):
+    """http.server would keep megabytes of headers, and answer a request that was cut short."""
+
+    left = MAX_REQUEST
+
+    def readline(self, size: int | None = -1) -> bytes:
+        line = super().readline(self.left)
+        self.left -= len(line)
+        if not line.endswith(b"\n"):
+            raise ConnectionAbortedError
+        return line
+
+
 class _Handler(BaseHTTPRequestHandler):
     server: "MetricsServer"
     timeout = CLIENT_TIMEOUT
+    rbufsize = 0
+
+    def handle(self) -> None:
+        self.rfile = _Request(self.rfile)
+        with contextlib.suppress(OSError):  # the client left, stalled or spoke the wrong protocol
+            super().handle()
 
     def version_string(self) -> str:
         return "inhw"
@@ -62,7 +91,7 @@ class _Handler(BaseHTTPRequestHandler):
         path = self.path.partition("?")[0]
         status, content_type = HTTPStatus.OK, TEXT
         if path == "/metrics":
-            body, content_type = self.server.metrics(), EXPOSITION
+            body, content_type = self.server.render_for(self.request), EXPOSITION
         elif path == "/healthz":
             problems = self.server.problems()
             status = HTTPStatus.SERVICE_UNAVAILABLE if problems else HTTPStatus.OK
@@ -87,7 +116,7 @@ class MetricsServer(socketserver.ThreadingTCPServer):
 
     daemon_threads = True
     allow_reuse_address = True
-    request_queue_size = MAX_CLIENTS
+    request_queue_size = socket.SOMAXCONN
 
     def __init__(
         self,
@@ -100,7 +129,9 @@ class MetricsServer(socketserver.ThreadingTCPServer):
         self.tls = tls
         self.metrics = metrics
         self.problems = problems
-        self._slots = threading.BoundedSemaphore(MAX_CLIENTS)
+        self._awaited_since: dict[socket.socket, float] = {}  # by client
+        self._clients_changed = threading.Condition()
+        self._rendering = threading.Lock()
         self.where = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
         try:
             host = host or ("::" if socket.has_dualstack_ipv6() else "0.0.0.0")
@@ -129,21 +160,34 @@ class MetricsServer(socketserver.ThreadingTCPServer):
         self.shutdown()
         self.server_close()
 
-    def verify_request(self, request: Any, client_address: Any) -> bool:
-        """Idle clients must not use up the threads and descriptors that scans need."""
-        return self._slots.acquire(blocking=False)
+    def get_request(self) -> tuple[socket.socket, Any]:
+        client, address = self.socket.accept()
+        if tls := self.tls:
+            # The first read shakes hands, on the client's own thread.
+            client = tls.wrap_socket(client, server_side=True, do_handshake_on_connect=False)
+        with self._clients_changed:
+            # Turning the newcomer away would let slow clients shut out a scrape, so the slowest goes instead.
+            while len(self._awaited_since) >= MAX_CLIENTS:
+                slowest = min(self._awaited_since, key=self._awaited_since.__getitem__)
+                if time.monotonic() - self._awaited_since[slowest] > GRACE:
+                    with contextlib.suppress(OSError):  # SSLSocket's own shutdown would take TLS from under its thread
+                        socket.socket.shutdown(slowest, socket.SHUT_RDWR)
+                self._clients_changed.wait(GRACE / 10)
+            self._awaited_since[client] = time.monotonic()
+        return client, address
 
-    def finish_request(self, request: Any, client_address: Any) -> None:
-        # This runs on the client's own thread, so a stalled handshake holds up nobody else.
-        tls = self.tls
-        try:
-            request.settimeout(CLIENT_TIMEOUT)
-            if tls is None:
-                super().finish_request(request, client_address)
-            else:
-                with tls.wrap_socket(request, server_side=True) as secured:
-                    super().finish_request(secured, client_address)
-        except OSError:
-            return  # the client left, stalled or spoke the wrong protocol
-        finally:
-            self._slots.release()
+    def render_for(self, client: socket.socket) -> bytes:
+        """Our own time does not count against the client. One at a time is as fast, and takes less memory."""
+        with self._clients_changed:
+            self._awaited_since[client] = math.inf
+        with self._rendering:
+            body = self.metrics()
+        with self._clients_changed:
+            self._awaited_since[client] = time.monotonic()
+        return body
+
+    def close_request(self, request: Any) -> None:
+        with self._clients_changed:
+            del self._awaited_since[request]
+            request.close()
+            self._clients_changed.notify()

@@ -1,16 +1,22 @@
 """The service's sockets, each against a peer that the test sets up."""
 
 import contextlib
+import functools
 import gzip
 import http.client
 import json
 import os
 import selectors
 import socket
+import ssl
+import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from agent.daemon import events
+from agent.daemon import server as serving
 from agent.daemon.notify import Notifier
 from agent.daemon.server import MetricsServer, load_tls
 from agent.exits import Exit, Failure
@@ -24,11 +30,42 @@ def server():
     server.stop()
 
 
-def get(server, path, **headers):
-    with contextlib.closing(http.client.HTTPConnection(*server.server_address, timeout=10)) as connection:
+@pytest.fixture
+def trust(server, tmp_path):
+    """Turn TLS on, as a reload does, and give a client's context."""
+    pem = tmp_path / "tls.pem"
+    make = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=localhost"
+    make += " -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run([*make.split(), "-keyout", tmp_path / "key", "-out", pem], check=True, capture_output=True)
+    server.tls = load_tls(pem, tmp_path / "key")
+    return ssl.create_default_context(cafile=pem)
+
+
+@pytest.fixture
+def connect(server):
+    with contextlib.ExitStack() as stack:
+
+        def connect(sent):
+            client = stack.enter_context(socket.create_connection(server.server_address, timeout=5))
+            client.sendall(sent)
+            return client
+
+        yield connect
+
+
+def get(server, path, trust=None, **headers):
+    kind = functools.partial(http.client.HTTPSConnection, context=trust) if trust else http.client.HTTPConnection
+    # Less than the server's own timeout, which would also get rid of slow clients.
+    with contextlib.closing(kind(*server.server_address, timeout=serving.CLIENT_TIMEOUT - 1)) as connection:
         connection.request("GET", path, headers=headers)
         reply = connection.getresponse()
         return reply.status, reply.read()
+
+
+def was_dropped(client):
+    with contextlib.suppress(ConnectionResetError):
+        return client.recv(1) == b""
+    return True
 
 
 def test_endpoints(server):
@@ -40,9 +77,55 @@ def test_endpoints(server):
     assert get(server, "/healthz") == (503, b"tc: stale\n")
 
 
-def test_a_silent_client_holds_up_no_scrape(server):
-    with socket.create_connection(server.server_address):
-        assert get(server, "/metrics")[0] == 200
+@pytest.mark.parametrize("sent", [b"", b"GET /metrics HTTP/1.0\r\nx"])
+@pytest.mark.parametrize("count", [32, 400])
+def test_slow_clients_shut_out_no_scrape_and_use_up_nothing(server, connect, sent, count):
+    threads, descriptors, rendered = threading.active_count(), len(os.listdir("/proc/self/fd")), []
+    server.metrics = lambda: rendered.append(1) or b"inhw_up 1\n"
+    slow = [connect(sent) for _ in range(count)]
+    assert get(server, "/metrics") == (200, b"inhw_up 1\n")
+    assert get(server, "/healthz")[0] == 200
+    assert all(map(was_dropped, slow[: -serving.MAX_CLIENTS]))
+    assert len(os.listdir("/proc/self/fd")) - descriptors - count <= serving.MAX_CLIENTS
+    assert threading.active_count() - threads < serving.MAX_CLIENTS + 32  # some may be ending
+    assert len(rendered) == 1
+
+
+def test_clients_that_never_read_shut_out_no_scrape(server, connect, monkeypatch):
+    monkeypatch.setattr(serving, "MAX_CLIENTS", 2)
+    more_than_a_socket_holds = bytes(16 << 20)
+    server.metrics = lambda: more_than_a_socket_holds
+    for _ in range(4):
+        connect(b"GET /metrics HTTP/1.0\r\n\r\n")
+    assert get(server, "/healthz")[0] == 200
+
+
+def test_stalled_handshakes_shut_out_no_scrape(server, trust, connect, monkeypatch, capsys):
+    monkeypatch.setattr(serving, "MAX_CLIENTS", 8)
+    assert was_dropped(connect(b"GET /metrics HTTP/1.0\r\n\r\n"))
+    slow = [connect(b"\x16\x03\x01") for _ in range(20)]
+    assert get(server, "/metrics", trust) == (200, b"inhw_up 1\n")
+    slow[0].recv(100)  # OpenSSL may say goodbye
+    assert was_dropped(slow[0])
+    assert not capsys.readouterr().err
+
+
+def test_a_scrape_that_waits_for_us_keeps_its_place(server, connect, monkeypatch):
+    monkeypatch.setattr(serving, "MAX_CLIENTS", 2)
+    begun, finish = threading.Event(), threading.Event()
+    server.metrics = lambda: begun.set() or (finish.wait(10) and b"inhw_up 1\n")
+    with ThreadPoolExecutor() as pool:
+        scrape = pool.submit(get, server, "/metrics")
+        assert begun.wait(10)
+        slow = [connect(b"") for _ in range(2)]
+        assert was_dropped(slow[0])
+        finish.set()
+        assert scrape.result() == (200, b"inhw_up 1\n")
+
+
+def test_a_request_has_a_size_limit(server, connect):
+    assert get(server, "/healthz", Cookie="x" * 16000)[0] == 200
+    assert was_dropped(connect(b"GET /healthz HTTP/1.0\r\n" + b"Cookie: %16000d\r\n" % 1 * 3 + b"\r\n"))
 
 
 def test_a_port_in_use_is_one_clear_message(server):
