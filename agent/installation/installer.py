@@ -1,4 +1,8 @@
-"""`inhw install` and `inhw uninstall`. Neither touches a NIC, Open vSwitch, the config or inhw's state."""
+"""`inhw install` and `inhw uninstall`. Neither touches a NIC, Open vSwitch, the config or inhw's state.
+
+pip and pipx can't put files in /etc, and only a system package manager tells an operator's edit from an older file.
+This does both for hosts that don't use the .deb.
+"""
 
 import os
 import subprocess

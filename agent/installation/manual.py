@@ -1,4 +1,7 @@
-"""The man page and shell completion, made from the commands themselves so that they can't go stale."""
+"""The man page and shell completion, made from the commands themselves so that they can't go stale.
+
+click-man writes a page for each subcommand, and every host would need it, since `inhw install` makes the page.
+"""
 
 import inspect
 from collections.abc import Iterator
