@@ -49,6 +49,8 @@ def explanation(row: Row) -> list[str]:
             f"{row.feature}: {row.cause.id} ({row.cause.confidence}): {row.cause.evidence}",
             f"  {row.cause.fix}",
         ]
+    if row.result == "pass" and row.reason:
+        return ["", f"{row.feature}: {row.reason}"]
     return ["", f"{row.feature} was not tested: {row.reason}"] if row.result == "untested" else []
 
 

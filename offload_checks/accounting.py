@@ -93,7 +93,7 @@ def account(before: Counters | None, after: Counters, tallies: Mapping[str, Flow
 
     With no `before`, the traffic since each port was created, and `tallies` are packets.
     """
-    growth = _growth(before, after)
+    growth = port_growth(before, after)
     seconds = 1.0 if before is None else after.clock - before.clock
     ports = {name: port for name, port in growth.items() if port.role not in _CARRIED_BY_UPLINKS}
     seen = _tallies_by_port(growth, tallies, seconds)
@@ -113,13 +113,13 @@ def host_packets(ports: Mapping[str, PortTraffic]) -> Paths:
     return sum((port.packets for port in ports.values() if port.role in HOST_ROLES), Paths())
 
 
-def _growth(before: Counters | None, after: Counters) -> dict[str, PortCounters]:
+def port_growth(before: Counters | None, after: Counters) -> dict[str, PortCounters]:
     if before is None:
         return after.ports
-    return {name: _port_growth(before.ports.get(name), port) for name, port in after.ports.items()}
+    return {name: _since(before.ports.get(name), port) for name, port in after.ports.items()}
 
 
-def _port_growth(old: PortCounters | None, new: PortCounters) -> PortCounters:
+def _since(old: PortCounters | None, new: PortCounters) -> PortCounters:
     """Nothing, where there is no baseline: the port is new to us, was made again, or had its counters reset."""
     nothing = PortCounters(new.role, new.index)
     if old is None or old.index != new.index:

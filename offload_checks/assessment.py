@@ -3,13 +3,14 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from offload_checks import slow_path
 from offload_checks.accounting import UNATTRIBUTED, FlowTally, Paths, PortTraffic, account, host_packets, tally_flows
 from offload_checks.causes.diagnosis import diagnose
 from offload_checks.causes.host_rules import flow_limit
 from offload_checks.flow_report import has_finding
 from offload_checks.flows import Verdict
 from offload_checks.host import HostState
-from offload_checks.rates import with_rates
+from offload_checks.rates import periods, with_rates
 from offload_checks.sample import Sample
 
 # Ports are not all read in the same instant, and a flow's first packets always take the slow path.
@@ -54,15 +55,38 @@ def assess(before: Sample | None, after: Sample) -> Report:
     if before is not None:
         seconds = after.clock - before.clock
         complete = not {"tc", "datapath_flows"} & before.host.failures.keys()
-        flows = list(with_rates(after.baseline(before), flows, seconds, complete))
+        flows = list(with_rates(after.baseline(before), flows, periods(before, after), complete))
         failures = before.host.failures | failures
     verdicts = diagnose(flows, after.host, list(after.messages or ()))
     tallies = tally_flows(verdicts, rates=before is not None)
     ports = account(before.counters if before else None, after.counters, tallies)
-    notices = [*_host_notices(after.host)]
+    notices = [Notice(slow_path.ID, *broken) for broken in slow_path.broken_slow_paths(before, after)]
+    notices += _host_notices(after.host)
     if seconds is not None:
         notices += _port_notices(ports, seconds, flows_known=not failures)
     return Report(after, seconds, verdicts, tallies, ports, tuple(notices), failures)
+
+
+def rests_on_fresh_counters(before: Sample | None, report: Report) -> bool:
+    """Whether the verdict could be wrong if traffic changed since the driver last refreshed its flow counters."""
+    offloaded = [verdict for verdict in report.verdicts if verdict.flow.place == "hardware"]
+    if before is None or report.seconds is None:
+        # A young filter's first packets took the CPU, and look like a leak until the NIC's share is counted.
+        return any(verdict.cause and verdict.flow.software_packets for verdict in offloaded)
+    # Only flow counters tell a rule that drops packets from a slow path that does.
+    by_ports_alone = account(before.counters, report.sample.counters, {})
+    return any(
+        _is_unaccounted(by_ports_alone[name], report.seconds)
+        for name in by_ports_alone.keys() & {verdict.flow.in_port for verdict in offloaded}
+    )
+
+
+def _floor(port: PortTraffic, seconds: float) -> float:
+    return max(_FLOOR_RATE * seconds, _FLOOR_SHARE * port.packets.total)
+
+
+def _is_unaccounted(port: PortTraffic, seconds: float) -> bool:
+    return port.role == "representor" and port.packets.unaccounted - port.dropped >= _floor(port, seconds)
 
 
 def _host_notices(host: HostState) -> Iterator[Notice]:
@@ -104,7 +128,6 @@ def _host_notices(host: HostState) -> Iterator[Notice]:
 def _port_notices(ports: Mapping[str, PortTraffic], seconds: float, flows_known: bool) -> Iterator[Notice]:
     for name, port in ports.items():
         total = port.packets.total
-        floor = max(_FLOOR_RATE * seconds, _FLOOR_SHARE * total)
         if port.dropped:
             yield Notice(
                 "slow-path-drops",
@@ -114,14 +137,14 @@ def _port_notices(ports: Mapping[str, PortTraffic], seconds: float, flows_known:
             )
         if port.role != "representor":
             continue
-        if port.packets.unaccounted - port.dropped >= floor:
+        if _is_unaccounted(port, seconds):
             yield Notice(
                 "unaccounted-traffic",
                 name,
                 f"{port.packets.unaccounted} of {total} packets neither reached the CPU nor show as forwarded",
                 "An overloaded slow path drops packets uncounted. Get this port's busiest software flow offloaded.",
             )
-        if flows_known and port.causes.get(UNATTRIBUTED, 0) >= floor:
+        if flows_known and port.causes.get(UNATTRIBUTED, 0) >= _floor(port, seconds):
             yield Notice(
                 "unattributed-software",
                 name,

@@ -1,16 +1,27 @@
 """Packets a second for each flow, from two samples."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from offload_checks.flows import Crowd, Flow
+from offload_checks.sample import Reading, Sample
 
 # Packets that were already queued for the CPU when a filter reached the NIC pass its software copy.
 INSTALL_ALLOWANCE = 8
+REFRESH_SECONDS = 1.0  # how often mlx5 fetches its flow counters from the NIC
+_SAME_REFRESH = 0.05  # seconds
 _WRAP = 1 << 32
 
 Identity = tuple[str | None, int | None]
+
+
+class Period(NamedTuple):
+    """The seconds over which a flow's counters grew between two samples."""
+
+    hardware: float
+    software: float
 
 
 def by_identity(flows: Iterable[Flow]) -> dict[Identity, Flow]:
@@ -39,7 +50,33 @@ def growth(old: Flow | None, new: Flow) -> tuple[int, int]:
     return packets, software
 
 
-def with_rates(before: Iterable[Flow], after: Iterable[Flow], seconds: float, complete: bool) -> Iterator[Flow]:
+def periods(before: Sample, after: Sample) -> Callable[[Flow], Period]:
+    """Each source is read at a time of its own, and the NIC's counters are older than their reading."""
+    seconds = in_ovs = after.clock - before.clock
+    if before.datapath_clock is not None and after.datapath_clock is not None:
+        in_ovs = after.datapath_clock - before.datapath_clock
+    earlier = {reading.hook: reading for reading in before.readings}
+    in_tc: dict[tuple[str | None, bool], Period] = {
+        (new.hook.port, new.hook.egress): _period(earlier.get(new.hook) or Reading(new.hook, before.clock), new)
+        for new in after.readings
+    }
+    datapath, undated = Period(in_ovs, in_ovs), Period(seconds, seconds)
+    return lambda flow: datapath if flow.layer == "ovs" else in_tc.get((flow.in_port, flow.egress), undated)
+
+
+def _period(old: Reading, new: Reading) -> Period:
+    """Counters that were not growing have no refresh, and were up to date when they were read."""
+    software = new.clock - old.clock
+    hardware = (new.refresh or new).clock - (old.refresh or old).clock
+    if new.refresh and not old.refresh:
+        # The traffic may have begun just before the first reading, unseen, and a refresh brings all of it.
+        hardware = max(hardware, REFRESH_SECONDS)
+    return Period(hardware if hardware > _SAME_REFRESH else software, software)
+
+
+def with_rates(
+    before: Iterable[Flow], after: Iterable[Flow], period_of: Callable[[Flow], Period], complete: bool
+) -> Iterator[Flow]:
     """When `before` is not `complete`, a flow that it lacks may be of any age, and gets no rate."""
     earlier = by_identity(before)
     for flow in after:
@@ -48,7 +85,11 @@ def with_rates(before: Iterable[Flow], after: Iterable[Flow], seconds: float, co
             yield flow
         else:
             packets, software = growth(old, flow)
-            yield replace(flow, rate=packets / seconds, software_rate=software / seconds)
+            period = period_of(flow)
+            software_rate = software / period.software
+            yield replace(
+                flow, rate=(packets - software) / period.hardware + software_rate, software_rate=software_rate
+            )
 
 
 def _since(then: int, now: int) -> int:

@@ -9,6 +9,7 @@ from typing import Literal
 
 from offload_checks.flows import Flow
 from offload_checks.host import HostState
+from offload_checks.tc.hooks import Hook
 
 # "software" is a tap, a veth or the like; "stacked" is a bond or VLAN device, whose packets its members count.
 Role = Literal["representor", "uplink", "software", "internal", "tunnel", "stacked"]
@@ -40,6 +41,26 @@ class Counters:
 
 
 @dataclass(frozen=True)
+class Refresh:
+    """When the driver last fetched flow counters from the NIC, and the filter that showed it."""
+
+    clock: float
+    chain: int = 0
+    priority: int = 0
+    handle: int = 0
+    packets: int = 0  # the filter's, in hardware
+
+
+@dataclass(frozen=True)
+class Reading:
+    """When the counters of one hook's filters were current."""
+
+    hook: Hook
+    clock: float  # of the dump, and so of the software counters
+    refresh: Refresh | None = None
+
+
+@dataclass(frozen=True)
 class Source:
     seconds: float = 0.0
     error: str | None = None
@@ -56,11 +77,14 @@ class Sample:
     counters: Counters = field(default_factory=Counters)
     sources: dict[str, Source] = field(default_factory=dict)
     time: float = 0.0  # seconds since the epoch
-    clock: float = 0.0  # monotonic seconds, when the flows were read
+    clock: float = 0.0  # monotonic seconds, when the reading of flows began
     skipped_lines: int = 0
     # Only `check --trace` fills these two.
     messages: dict[str, int] | None = None  # how often the kernel gave each refusal
     openflow: dict[str, tuple[str, ...]] = field(default_factory=dict)  # the rules behind a flow, by UFID
+    readings: tuple[Reading, ...] = ()
+    datapath_clock: float | None = None  # when the flows of the Open vSwitch datapath were read
+    leaked_tables: tuple[str, ...] = ()  # the PFs whose driver has logged a flow table that it could not destroy
 
     def baseline(self, before: "Sample") -> Iterable[Flow]:
         """The flows that this sample's counters have grown from."""

@@ -1,5 +1,6 @@
 """Takes a sample of the host. A source that fails is recorded, and never hides the others."""
 
+import contextlib
 import ipaddress
 import re
 import time
@@ -13,8 +14,11 @@ from offload_checks.flows import Flow
 from offload_checks.folding import FoldedSample, History
 from offload_checks.host import DatapathPort, HostState, Kernel, Qdisc, Upcalls
 from offload_checks.reconcile import reconcile, with_datapath_flows, with_tunnel_checksum
-from offload_checks.sample import Counters, Sample, Source
+from offload_checks.refreshes import await_refreshes, read_dated
+from offload_checks.sample import Counters, Reading, Sample, Source
+from offload_checks.slow_path import is_at_risk
 from offload_checks.sources.conntrack import read_conntrack
+from offload_checks.sources.eswitch_log import read_leaked_tables
 from offload_checks.sources.kernel import read_cpus, read_kernel
 from offload_checks.sources.udp_tunnels import read_udp_tunnel_ports
 from offload_checks.sources.vswitchd import Vswitchd
@@ -44,6 +48,7 @@ def take_sample(
     all_text: bool = False,
     fold: bool = True,
     retry: bool = True,
+    dated: bool = True,
     read_inventory: Callable[[], Inventory] | None = None,
 ) -> Sample:
     """`timeout` bounds each request to OVS.
@@ -51,6 +56,7 @@ def take_sample(
     With `retry` off, a source that timed out in `previous` is not waited for again.
     On a busy host only flows that need a diagnosis get their match and actions, unless `all_text` is set.
     With `fold`, filters that share a verdict may come as a crowd, and `previous` must have been folded too.
+    Rates need both samples `dated`. The later one then waits, if it must, for the driver to refresh its counters.
     """
     earlier = previous.sources if previous and not retry else {}
     hung = {name: source.error for name, source in earlier.items() if source.error and source.seconds >= timeout}
@@ -60,11 +66,14 @@ def take_sample(
     scan.read("datapath", scan.read_datapath)
     host = HostState(inventory, switch, datapath_ports=scan.ports)
 
+    if previous:
+        with contextlib.suppress(HostError):  # the dump reports what is wrong with tc
+            await_refreshes(previous.readings)
     # The ratio compares port counters with tc's, so nothing slow comes between the two.
     counters = scan.read("counters", lambda: read_counters(host)) or Counters(time.monotonic())
     cpus = scan.read("cpus", read_cpus) or ()
     clock = time.monotonic()
-    scan.read("tc", scan.read_tc)
+    scan.read("tc", lambda: scan.read_tc(dated))
     offloading = switch is None or switch.hw_offload or bool(scan.upcalls and scan.upcalls.tc_flows)
     if "datapath" in scan.failures:
         scan.fail("datapath_flows", scan.failures["datapath"])
@@ -72,6 +81,8 @@ def take_sample(
         scan.read("datapath_flows", lambda: scan.read_datapath_flows(offloading, all_text))
     scan.describe_the_rest()
 
+    at_risk = inventory is not None and any(map(is_at_risk, inventory.nics))
+    leaked_tables = scan.read("kernel_log", lambda: read_leaked_tables() if at_risk else ()) or ()
     host = _with_surroundings(scan, host)
     host = replace(
         host,
@@ -83,6 +94,9 @@ def take_sample(
         failures=scan.failures,
     )
     sample = Sample(host, scan.flows, counters, scan.sources, time.time(), clock, scan.vswitchd.skipped_lines)
+    sample = replace(
+        sample, readings=tuple(scan.readings), datapath_clock=scan.datapath_clock, leaked_tables=leaked_tables
+    )
     if not fold:
         return sample
     tables = {(hook.port, hook.egress): each for hook, each in scan.tables.items()}
@@ -107,6 +121,8 @@ class _Scan:
         self.upcalls: Upcalls | None = None
         self.qdiscs: dict[str, Qdisc] | None = None
         self.flows: list[Flow] = []
+        self.readings: list[Reading] = []
+        self.datapath_clock: float | None = None
 
     def read(self, source: str, reader: Callable[[], T]) -> T | None:
         if source in self._given_up:
@@ -133,13 +149,18 @@ class _Scan:
         self.upcalls = self.vswitchd.upcalls()
         self.pid = appctl.vswitchd_pid()
 
-    def read_tc(self) -> None:
+    def read_tc(self, dated: bool) -> None:
         self.qdiscs, indexes = read_qdiscs()
         self._hooks = find_hooks(self.qdiscs, indexes, {port.name for port in self.ports or ()})
         errors = []
         for hook in self._hooks:
             try:
-                self.tables[hook] = self._undescribed[hook] = read_filters(hook).tables
+                if dated:
+                    tables, reading = read_dated(hook)
+                    self.readings.append(reading)
+                else:
+                    tables = read_filters(hook).tables
+                self.tables[hook] = self._undescribed[hook] = tables
             except HostError as error:
                 errors.append(error)
         if errors:
@@ -155,6 +176,7 @@ class _Scan:
             return
         filters = sum(len(table) for hook in owned for table in self.tables[hook])
         expected = filters + (self.upcalls.flows if self.upcalls else 0)
+        self.datapath_clock = time.monotonic()
         in_ovs = self.vswitchd.dump("ovs", expected)
         self._in_ovs = outlined(in_ovs, self.history) if self._fold else list(in_ovs)
         if not offloading and not list(self.vswitchd.dump("tc", expected)):

@@ -6,8 +6,9 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from offload_checks import trace
-from offload_checks.assessment import Report, assess
+from offload_checks.assessment import Report, assess, rests_on_fresh_counters
 from offload_checks.flow_report import ranked
+from offload_checks.refreshes import LONGEST_REFRESH_SECONDS
 from offload_checks.sample import Sample, Source
 from offload_checks.scan import take_sample
 from offload_checks.sources.vswitchd import Vswitchd
@@ -20,24 +21,36 @@ _DETRACED = 50  # flows
 def watch(interval: float, trace_seconds: float | None, fold: bool) -> Report:
     trace.sweep()
     if trace_seconds is None:
-        return assess(*take_samples(interval, fold=fold))
+        return _look(interval, time.sleep, fold)[1]
     with ExitStack() as stack:
         try:
             tracer = stack.enter_context(trace.tracing())
         except HostError as error:
-            before, after = take_samples(interval, fold=fold)
-            return assess(before, _failed(after, "trace", str(error)))
+            before, report = _look(interval, time.sleep, fold)
+            return assess(before, _failed(report.sample, "trace", str(error)))
         # The samples come last, so that the flows that were refused are in them.
         tracer.listen(max(trace_seconds - interval, 0))
-        before, after = take_samples(interval, tracer.listen, fold=fold)
+        before, report = _look(interval, tracer.listen, fold)
         tracer.listen(0)
-    return _with_openflow(assess(before, replace(after, messages=dict(tracer.messages.most_common()))))
+    return _with_openflow(assess(before, replace(report.sample, messages=dict(tracer.messages.most_common()))))
+
+
+def _look(interval: float, wait: Callable[[float], None], fold: bool) -> tuple[Sample | None, Report]:
+    """Where the NIC's counters may not have caught up with a change in the traffic, look again once they have."""
+    before, after = take_samples(interval, wait, fold=fold)
+    report = assess(before, after)
+    if report.failures or not rests_on_fresh_counters(before, report):
+        return before, report
+    wait(max(after.clock + LONGEST_REFRESH_SECONDS - time.monotonic(), 0))
+    del before, after, report  # on a busy host they are most of our memory
+    before, after = take_samples(interval, wait, fold=fold)
+    return before, assess(before, after)
 
 
 def take_samples(
     interval: float, wait: Callable[[float], None] = time.sleep, *, fold: bool = True
 ) -> tuple[Sample | None, Sample]:
-    first = take_sample(fold=fold)
+    first = take_sample(fold=fold, dated=bool(interval))
     if not interval:
         return None, first
     wait(max(first.clock + interval - time.monotonic(), 0))

@@ -4,6 +4,7 @@ import re
 
 from offload_checks.doctor.facts import CannotCheck, Facts, Problem, Problems
 from offload_checks.drivers import is_in_box_mlx5, with_build_limits
+from offload_checks.slow_path import broken_slow_paths, is_at_risk
 from switchdev.model import Nic
 
 _APPLY = "Run `inhw plan`, then `inhw apply`"
@@ -79,13 +80,21 @@ def legacy_mode(facts: Facts) -> Problems:
             )
 
 
+def broken_slow_path(facts: Facts) -> Problems:
+    if any(map(is_at_risk, facts.inventory.nics)):
+        yield from map(Problem._make, broken_slow_paths(facts.before, facts.after))
+        facts.require("kernel_log", "counters")
+
+
 def encap_off(facts: Facts) -> Problems:
     for nic in facts.nics:
         if nic.eswitch and nic.eswitch.encap_mode == "none" and facts.may_tunnel:
             yield Problem(
                 nic.pci,
                 "its eswitch encap-mode is none, so the NIC neither adds nor strips tunnel headers",
-                f"{_APPLY}, or `devlink dev eswitch set pci/{nic.pci} encap-mode basic` while no flow is offloaded.",
+                f"{_APPLY}. By hand, run `devlink dev eswitch set pci/{nic.pci} encap-mode basic` in legacy mode "
+                "only: in switchdev mode it can cut off the uplink and the VFs. "
+                "A change of the eswitch mode interrupts traffic on this port.",
             )
 
 

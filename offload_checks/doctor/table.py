@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
+from offload_checks import slow_path
 from offload_checks.doctor import bonds, load, nic, ovs, software, tunnels, underlay
 from offload_checks.doctor.facts import Facts, Problems
 
@@ -23,6 +24,7 @@ CHECKS = (
     Check("sriov-off", "error", nic.sriov_off),
     Check("no-vfs", "warning", nic.no_vfs),
     Check("legacy-mode", "error", nic.legacy_mode),
+    Check(slow_path.ID, "error", nic.broken_slow_path),
     Check("encap-off", "error", nic.encap_off),
     Check("inline-mode-shallow", "warning", nic.shallow_inline_mode),
     Check("hw-tc-offload-off", "error", nic.tc_offload_off),

@@ -1,13 +1,13 @@
 """Decides a feature's row from its traffic and from two samples around it. Nothing here touches the host."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from offload_checks.causes.diagnosis import diagnose
 from offload_checks.flows import Cause, Flow
-from offload_checks.rates import by_identity, with_rates
+from offload_checks.rates import Identity, by_identity, periods, with_rates
 from offload_checks.sample import Sample
 from offload_checks.selftest.echo import Traffic
 from offload_checks.selftest.features import TUNNEL_KEY, Feature
@@ -16,6 +16,13 @@ from offload_checks.selftest.features import TUNNEL_KEY, Feature
 Result = Literal["pass", "fail", "untested", "skipped"]
 _NEEDED_SOURCES = ("tc", "datapath", "datapath_flows")
 _REPORT = "Run it again, and if it stays, send this result with `inhw bundle` to the card's vendor."
+
+# Hosts pop the tags of packets from the wire, so a card that can't pop one from a VF is still a healthy one.
+_POP_FROM_VF = "vlan-pop-steering"
+_PUSH_ONLY = (
+    "only the push is proved. With software steering this card pops tags only on packets from the wire, "
+    "which is where a host's come from."
+)
 
 
 @dataclass(frozen=True)
@@ -29,7 +36,7 @@ class Row:
     hardware: int = 0
     software: int = 0
     cause: Cause | None = None
-    reason: str | None = None  # why it was not tested
+    reason: str | None = None  # why it was not tested, or what a pass leaves out
     flows: tuple[Flow, ...] = ()
     final: bool = True  # False if another round may go better, as while a connection is on its way to the NIC
 
@@ -82,15 +89,19 @@ def judge(
         row = replace(row, hardware=row.hardware + in_nic, software=row.software + on_cpu)
     if traffic.fault:
         return replace(row, cause=Cause("packets-wrong", traffic.fault, _REPORT, "certain"))
+    causes = _causes(before, after, messages) if leaking else {}
+    wanted = row.sent
+    if feature.name == "vlan" and leaking and all(_is_excused(flow, ports, causes) for flow in leaking):
+        row, wanted, leaking = replace(row, reason=_PUSH_ONLY), traffic.sent, []
     if leaking:
         refused = any(flow.place == "software" and not flow.chain for flow in leaking)
         leaking.sort(key=lambda flow: (flow.chain, flow.in_port != ports.sender))
-        return replace(row, cause=_cause(leaking, before, after, messages), final=refused)
+        return replace(row, cause=_main_cause(leaking, causes), final=refused)
     if traffic.answered < traffic.sent:
         evidence = f"{traffic.sent - traffic.answered} of {traffic.sent} packets got no answer"
         return replace(row, cause=Cause("packets-lost", evidence, _REPORT, "certain"), final=False)
-    if not row.sent or row.hardware < row.sent:
-        reason = f"every packet arrived, but the flows' counters show only {row.hardware} of {row.sent}"
+    if not row.sent or row.hardware < wanted:
+        reason = f"every packet arrived, but the flows' counters show only {row.hardware} of {wanted}"
         return replace(row, result="untested", reason=reason, final=False)
     return replace(row, result="pass")
 
@@ -103,10 +114,18 @@ def _since(old: Flow | None, new: Flow) -> tuple[int, int]:
     return packets - (old.packets or 0), in_hardware - (old.hardware_packets or 0)
 
 
-def _cause(leaking: list[Flow], before: Sample, after: Sample, messages: Sequence[str]) -> Cause:
+def _causes(before: Sample, after: Sample, messages: Sequence[str]) -> dict[Identity, Cause | None]:
     # The host's other flows are evidence too: they show whether anything at all is offloaded.
-    flows = list(with_rates(before.flows, after.flows, max(after.clock - before.clock, 1e-3), complete=True))
-    known = {(each.flow.ufid, each.flow.handle): each.cause for each in diagnose(flows, after.host, messages)}
+    flows = list(with_rates(before.flows, after.flows, periods(before, after), complete=True))
+    return {(each.flow.ufid, each.flow.handle): each.cause for each in diagnose(flows, after.host, messages)}
+
+
+def _is_excused(flow: Flow, ports: Ports, known: Mapping[Identity, Cause | None]) -> bool:
+    cause = known[flow.ufid, flow.handle]
+    return flow.in_port == ports.receiver and cause is not None and cause.id == _POP_FROM_VF
+
+
+def _main_cause(leaking: list[Flow], known: Mapping[Identity, Cause | None]) -> Cause:
     causes = [cause for flow in leaking if (cause := known[flow.ufid, flow.handle])]
     unknown = Cause("unknown", "its flows are in_hw, yet count packets in software", _REPORT, "unknown")
     return min(causes, key=lambda cause: cause.id in ("unknown", "earlier-stage"), default=unknown)

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from offload_checks.accounting import UNATTRIBUTED, Paths, account, host_packets, tally_flows
 from offload_checks.counters import LinkStatistics, port_counters
 from offload_checks.flows import Cause, Flow, Verdict
-from offload_checks.rates import growth, with_rates
+from offload_checks.rates import Period, growth, with_rates
 from offload_checks.sample import Counters, PortCounters
 
 
@@ -144,5 +144,5 @@ def test_growth_of_an_in_hw_filter(old, new, expected):
 
 def test_a_new_flow_counts_whole_unless_the_earlier_dump_failed():
     flow = Flow("u", place="software", layer="ovs", packets=30, bytes=3000)
-    assert [each.software_rate for each in with_rates([], [flow], 2, complete=True)] == [15]
-    assert [each.software_rate for each in with_rates([], [flow], 2, complete=False)] == [None]
+    assert [each.software_rate for each in with_rates([], [flow], lambda _: Period(2, 2), complete=True)] == [15]
+    assert [each.software_rate for each in with_rates([], [flow], lambda _: Period(2, 2), complete=False)] == [None]

@@ -92,8 +92,8 @@ class Host:
         return iter(self.in_ovs if types == "ovs" else ())
 
     def sample(self, previous=None, fold=True):
-        sample = scan.take_sample(previous, fold=fold, read_inventory=Inventory)
-        return replace(sample, clock=previous.clock + 2 if previous else 0)
+        sample = scan.take_sample(previous, fold=fold, dated=False, read_inventory=Inventory)
+        return replace(sample, clock=previous.clock + 2 if previous else 0, datapath_clock=None)
 
     def check(self):
         return report_json(assess(None, self.sample()), show_all=False)

@@ -40,6 +40,7 @@ FAULTS = [
     ("sriov-off", PF0, make.nic(HOST, total_vfs=0, vfs=())),
     ("no-vfs", PF0, make.nic(HOST, vfs=())),
     ("legacy-mode", PF1, make.nic(make.bonded(HOST), PF1, eswitch=Eswitch("legacy"))),
+    ("slow-path-broken", PF0, replace(HOST, leaked_tables=(PF0, PF1))),
     ("encap-off", PF0, make.nic(HOST, eswitch=Eswitch("switchdev", encap_mode="none"))),
     ("inline-mode-shallow", PF0, make.nic(HOST, eswitch=Eswitch("switchdev", "link"))),
     ("hw-tc-offload-off", "pf0vf1", make.inventory(HOST, tc_offload={"pf0vf1": "off", "p1": "off"})),
@@ -146,6 +147,11 @@ def test_the_mtu_asked_for_fits_every_tunnel():
     assert "gre1 adds 42 bytes" in finding.evidence
 
 
+def test_the_encap_mode_is_to_be_set_in_legacy_mode():
+    [finding] = look(make.nic(HOST, eswitch=Eswitch("switchdev", encap_mode="none"))).findings
+    assert "encap-mode basic` in legacy mode only" in finding.fix
+
+
 def test_a_fix_is_safe_to_paste():
     [finding] = look(make.ports(HOST, Port("a;b", (Interface("a;b", ofport=-1),)))).findings
     assert "`ovs-vsctl del-port br-acme 'a;b'`" in finding.fix
@@ -177,6 +183,7 @@ def test_with_ovs_down_the_nic_is_still_checked():
         ("kernel-without-skb-ext", make.kernel(HOST, options=None)),
         ("ovs-too-old", make.switch(HOST, version=None)),
         ("no-eswitch", make.nic(HOST, PF1, eswitch=None, eswitch_error="devlink: Input/output error")),
+        ("slow-path-broken", make.host(HOST, failures={"kernel_log": "denied"})),
         ("lag-inactive", make.bonded(HOST, lag=None)),
         ("vxlan-port-unregistered", make.host(make.flows(HOST), udp_tunnel_ports={})),
         ("vxlan-port-unregistered", make.host(HOST, failures={"udp_tunnels": "denied"})),
