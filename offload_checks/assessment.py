@@ -91,7 +91,7 @@ def _is_unaccounted(port: PortTraffic, seconds: float) -> bool:
 
 def _host_notices(host: HostState) -> Iterator[Notice]:
     if host.inventory is not None:
-        nics = [nic for nic in host.inventory.nics if nic.eswitch]
+        nics = [nic for nic in host.inventory.nics if nic.may_have_eswitch]
         if not nics and not any(nic.eswitch_error for nic in host.inventory.nics):
             yield Notice(
                 "no-eswitch",

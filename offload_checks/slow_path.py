@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from offload_checks.accounting import port_growth
 from offload_checks.sample import PortCounters, Sample
+from switchdev import mlx5
 from switchdev.model import Nic
 
 ID = "slow-path-broken"
@@ -24,7 +25,7 @@ class Broken(NamedTuple):
 
 def is_at_risk(nic: Nic) -> bool:
     """Whether this eswitch can be in that state at all."""
-    return nic.switchdev and nic.driver == "mlx5_core"
+    return nic.switchdev and nic.driver == mlx5.DRIVER
 
 
 def broken_slow_paths(before: Sample | None, after: Sample) -> Iterator[Broken]:

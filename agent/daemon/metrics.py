@@ -86,9 +86,10 @@ def _host(state: State, now: float) -> Iterator[Series]:
     source = state.sources.get("inventory")
     if source is not None and now <= source.expires:
         for nic in inventory.nics:
-            if nic.eswitch is not None:
-                for mode in sorted({"legacy", "switchdev", nic.eswitch.mode}):
-                    yield "inhw_eswitch_mode", (nic.pci, mode), mode == nic.eswitch.mode
+            if nic.may_have_eswitch:
+                current = nic.eswitch.mode if nic.eswitch else "legacy"
+                for mode in sorted({"legacy", "switchdev", current}):
+                    yield "inhw_eswitch_mode", (nic.pci, mode), mode == current
     addresses = {link.name: link.pci for link in inventory.links if link.pci}
     for pf in sorted({addresses.get(device, device) for device in state.nics or ()}):
         yield "inhw_eswitch_configured", (pf,), 1

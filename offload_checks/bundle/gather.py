@@ -83,7 +83,7 @@ def commands_for(host: HostState) -> Iterator[Command]:
     yield _ovs_log()
     for bridge in host.switch.bridges if host.switch else ():
         yield Command(OPENFLOW, ("ovs-ofctl", "-O", "OpenFlow10,OpenFlow13,OpenFlow15", "dump-flows", bridge.name))
-    for nic in (nic for nic in inventory.nics if nic.eswitch or nic.eswitch_error):
+    for nic in (nic for nic in inventory.nics if nic.may_have_eswitch or nic.eswitch_error):
         yield Command("devlink.txt", ("devlink", "dev", "eswitch", "show", f"pci/{nic.pci}"))
     for name, port in inventory.eswitch_ports.items():
         for option in ("-S",) if port.vf else ("-i", "-k", "-S"):

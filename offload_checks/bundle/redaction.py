@@ -144,7 +144,7 @@ def _relevant_lines(member: str, text: str, host: HostState) -> str:
     """A log can hold anything, so only its lines about offload and the NICs are kept."""
     if member not in _KEPT_LOG_LINES:
         return text
-    nics = [re.escape(nic.pci) for nic in host.inventory.nics if nic.eswitch] if host.inventory else []
+    nics = [re.escape(nic.pci) for nic in host.inventory.nics if nic.may_have_eswitch] if host.inventory else []
     wanted = re.compile("|".join(["^# ", _KEPT_LOG_LINES[member], *nics]))
     lines = text.splitlines(keepends=True)
     return "".join(line for line in lines if wanted.search(line) and "ommand line" not in line)

@@ -1,6 +1,7 @@
 """Checks of a bond of the card's ports, which the NIC must mirror as a hardware LAG."""
 
 from offload_checks.doctor.facts import CannotCheck, Facts, Problem, Problems, listed
+from switchdev.mlx5 import NO_LAG
 from switchdev.model import Link, Nic
 
 _OFFLOADABLE = ("active-backup", "balance-xor", "802.3ad")
@@ -29,7 +30,11 @@ def lag_inactive(facts: Facts) -> Problems:
     for bond, nics in _bonds(facts):
         if not _mode_fits(bond) or _membership_flaw(facts, bond, nics):
             continue
-        if inactive := [f"{nic.lag_state} on {nic.pci}" for nic in nics if nic.lag_state not in (None, "active")]:
+        states = {nic.pci: nic.lag_state for nic in nics if nic.lag_state not in (None, "active")}
+        if "unsupported" in states.values():
+            evidence = "the driver has no LAG for this card, so a VF's traffic can use only its own port"
+            yield Problem(bond.name, evidence, f"The cause is that {NO_LAG}")
+        elif inactive := [f"{'for RoCE only' if state == 'roce' else state} on {pci}" for pci, state in states.items()]:
             yield Problem(
                 bond.name,
                 f"the hardware LAG is {listed(inactive)}, so a VF's traffic can use only its own port",

@@ -90,7 +90,7 @@ class Facts:
     @cached_property
     def nics(self) -> list[Nic]:
         """The NICs that are meant to offload. A spare port or a management NIC in legacy mode is no fault."""
-        capable = [nic for nic in self.inventory.nics if nic.eswitch]
+        capable = [nic for nic in self.inventory.nics if nic.may_have_eswitch]
         in_ovs = self.host.switch.interface if self.host.switch else {}
         named = [nic for device in self.configured if (nic := self.find_nic(device))]
         meant = [nic for nic in capable if nic.switchdev or nic in named or (nic.vfs and nic.uplink in in_ovs)]

@@ -25,7 +25,7 @@ def missing(facts: Facts) -> Problems:
 def no_eswitch(facts: Facts) -> Problems:
     fix = "Turn SR-IOV on in the card's firmware (mlxconfig: SRIOV_EN, NUM_OF_VFS), and use a driver with switchdev."
     for nic in facts.nics:
-        if nic.eswitch is None and not nic.eswitch_error:
+        if not nic.may_have_eswitch and not nic.eswitch_error:
             yield Problem(nic.pci, f"its driver, {nic.driver or 'none bound'}, offers no eswitch", fix)
     for nic in facts.inventory.nics:
         if nic.eswitch_error:
@@ -72,10 +72,12 @@ def _has_other_functions(facts: Facts, nic: Nic) -> bool:
 
 def legacy_mode(facts: Facts) -> Problems:
     for nic in facts.nics:
-        if nic.eswitch and not nic.switchdev:
+        if nic.may_have_eswitch and not nic.switchdev:
             yield Problem(
                 nic.pci,
-                f"its eswitch mode is {nic.eswitch.mode}, not switchdev",
+                f"its eswitch mode is {nic.eswitch.mode}, not switchdev"
+                if nic.eswitch
+                else "it is not in switchdev mode. This driver shows its eswitch only once there are VFs",
                 f"{_APPLY}. The change interrupts traffic on this port.",
             )
 
@@ -88,7 +90,9 @@ def broken_slow_path(facts: Facts) -> Problems:
 
 def encap_off(facts: Facts) -> Problems:
     for nic in facts.nics:
-        if nic.eswitch and nic.eswitch.encap_mode == "none" and facts.may_tunnel:
+        # An old mlx5 shows none until it enters switchdev mode, and then chooses for itself.
+        decided = nic.switchdev or not nic.eswitch_needs_vfs
+        if nic.eswitch and nic.eswitch.encap_mode == "none" and decided and facts.may_tunnel:
             yield Problem(
                 nic.pci,
                 "its eswitch encap-mode is none, so the NIC neither adds nor strips tunnel headers",
@@ -122,7 +126,7 @@ def tc_offload_off(facts: Facts) -> Problems:
 def driver_without_offload(facts: Facts) -> Problems:
     kernel = facts.host.kernel
     limited = {nic.pci for nic in with_build_limits(facts.inventory, kernel).nics if nic.tc_offload == "unsupported"}
-    for nic in (nic for nic in facts.nics if nic.eswitch):
+    for nic in (nic for nic in facts.nics if nic.may_have_eswitch):
         if is_in_box_mlx5(kernel, nic) and "MLX5_CLS_ACT" not in facts.kernel_options:
             yield Problem(
                 nic.pci,

@@ -77,6 +77,7 @@ def test_no_traffic_gives_no_ratio():
     [
         ({"nics": inventory(None)}, "no-eswitch"),
         ({"nics": inventory("legacy")}, "legacy-mode"),
+        ({"nics": Inventory((Nic("0000:03:00.0", total_vfs=8, eswitch_needs_vfs=True),))}, "legacy-mode"),
         ({"switch": Switch()}, "offload-off"),
         ({"software": 10, "dropped": 900}, "slow-path-drops"),
         ({"software": 10, "lost": 900}, "unaccounted-traffic"),

@@ -68,6 +68,8 @@ FAULTS = [
     ),
     ("bond-members-wrong", "bond0", make.link(make.bonded(HOST, lag="disabled"), "p1", master=None)),
     ("lag-inactive", "bond0", make.bonded(HOST, lag="disabled")),
+    ("lag-inactive", "bond0", make.bonded(HOST, lag="roce")),
+    ("lag-inactive", "bond0", make.bonded(HOST, lag="unsupported")),
     ("bond-without-shared-block", "bond0", make.bonded(HOST, blocks=(20, 20, None))),
     ("bond-without-shared-block", "bond0", make.bonded(HOST, blocks=(None, None, None))),
     ("tunnel-no-route", PEER, make.route(HOST, device=None)),
@@ -150,6 +152,18 @@ def test_the_mtu_asked_for_fits_every_tunnel():
 def test_the_encap_mode_is_to_be_set_in_legacy_mode():
     [finding] = look(make.nic(HOST, eswitch=Eswitch("switchdev", encap_mode="none"))).findings
     assert "encap-mode basic` in legacy mode only" in finding.fix
+
+
+@pytest.mark.parametrize(("state", "words"), [("unsupported", "NUM_OF_VFS"), ("roce", "for RoCE only")])
+def test_a_lag_that_is_no_vf_lag_is_explained(state, words):
+    [finding] = look(make.bonded(HOST, lag=state)).findings
+    assert words in finding.evidence + finding.fix
+
+
+@pytest.mark.parametrize("eswitch", [None, Eswitch("legacy", "none", "none")])
+def test_a_card_under_an_old_driver_only_needs_switchdev_mode(eswitch):
+    sample = make.nic(HOST, eswitch=eswitch, eswitch_needs_vfs=True, vfs=())
+    assert found(look(sample, [PF0])) == [("legacy-mode", PF0), ("no-vfs", PF0)]
 
 
 def test_a_fix_is_safe_to_paste():
