@@ -53,9 +53,6 @@ class Rig:
         hv.write(CONFIG, QUICK)
         hv.sh(
             f"""
-            cp {MONITORING}/*.rules.yml /etc/prometheus
-            cp {MONITORING}/prometheus.example.yml /etc/prometheus/prometheus.yml
-            systemctl start --no-block prometheus
             inhw apply
             systemctl start --no-block inhw
             for vf in 0 1 2; do vf_netns $LAB_PF0 $vf vm$vf 192.0.2.1$vf/24; done
@@ -73,7 +70,13 @@ class Rig:
         self.spares = hv.sh("for vf in 0 1; do rep $LAB_PF1 $vf; done").out.split()
         self.pin_receiver()
         self.wait_until_healthy()
-        self.wait_for_query('up{job="inhw"} == 1')
+
+    def start_prometheus(self):
+        self.hv.sh(f"""
+            cp {MONITORING}/*.rules.yml /etc/prometheus
+            cp {MONITORING}/prometheus.example.yml /etc/prometheus/prometheus.yml
+            systemctl start --no-block prometheus
+        """)
 
     def pin_receiver(self):
         self.hv.sh(f"ovs-appctl fdb/add br0 {self.reps[2]} 0 $(ip netns exec vm2 cat /sys/class/net/nic/address)")
@@ -89,20 +92,20 @@ class Rig:
         assert reply["status"] == "success", (expression, reply)
         return reply["data"]["result"]
 
-    def wait(self, look, timeout=150):
+    def wait(self, look, timeout=60):
         """Returns the first true value of `look`."""
         __tracebackhide__ = True
         deadline = time.monotonic() + timeout
         while not (found := look()):
             assert time.monotonic() < deadline, f"{look}\n{self.hv.sh(DIAGNOSTICS, check=False)}"
-            time.sleep(1.5)
+            time.sleep(1)
         return found
 
-    def wait_for_scrape(self, condition, timeout=150):
+    def wait_for_scrape(self, condition, timeout=60):
         __tracebackhide__ = True
         return self.wait(lambda: condition(scrape := self.scrape()) and scrape, timeout)
 
-    def wait_for_query(self, expression, timeout=240):
+    def wait_for_query(self, expression, timeout=150):
         __tracebackhide__ = True
         self.hv.until("curl -fsS 127.0.0.1:9090/-/ready", timeout=timeout)
         return self.wait(lambda: self.query(expression), timeout)

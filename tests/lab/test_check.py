@@ -13,8 +13,7 @@ from tests.lab.causes_rig import CROWD, FLOWS, crowded
 
 # VF 0 sends to an address that nobody has, so nothing answers. The UDP port picks the flow.
 TARGET = "10.0.0.99"
-HARDWARE, TAP, DATAPATH, TUNNEL = 1, 2, 3, 4
-KNOBS = "/sys/module/labnic/parameters"
+HARDWARE, TAP, DATAPATH, TUNNEL, DROP = 1, 2, 3, 4, 5
 INSTANCES = "/sys/kernel/tracing/instances"
 COOKIE = "00112233445566778899aabbccddeeff"
 COOKIE_UFID = "33221100-7766-5544-bbaa-9988ffeeddcc"
@@ -42,6 +41,7 @@ udp,tp_dst={HARDWARE},actions=output:pf0vf1
 udp,tp_dst={TAP},actions=output:tap0
 udp,tp_dst={DATAPATH},actions=set_field:7->pkt_mark,output:pf0vf1
 udp,tp_dst={TUNNEL},actions=output:vx0
+udp,tp_dst={DROP},actions=drop
 END
 """
 
@@ -123,10 +123,10 @@ def changed(host, do, undo):
         host.sh(undo, check=False)
 
 
-def sending(host, udp_port):
-    return changed(
-        host, f"send_udp a {TARGET}:{udp_port} 1000000 50 & echo $! > /tmp/sender", "kill $(cat /tmp/sender)"
-    )
+def sending(host, rates):
+    """`rates` is packets a second by UDP port."""
+    start = "".join(f"send_udp a {TARGET}:{udp_port} 1000000 {rate} & echo $!\n" for udp_port, rate in rates.items())
+    return changed(host, f"({start}) > /tmp/senders", "kill $(< /tmp/senders)")
 
 
 def test_a_host_that_is_not_set_up_is_a_finding(fresh):
@@ -135,6 +135,7 @@ def test_a_host_that_is_not_set_up_is_a_finding(fresh):
     assert {finding["id"] for finding in report["findings"]} == {"legacy-mode", "offload-off"}
 
 
+@pytest.mark.core
 def test_a_flow_in_hardware_is_no_finding(host):
     host.sh(install(HARDWARE) + send(HARDWARE, 200))
     host.until("(( $(hw_packets pf0vf0) == 200 ))")
@@ -177,10 +178,40 @@ def test_a_known_mix_reads_as_its_ratio(host, expire):
     assert (max(traffic["causes"], key=traffic["causes"].get) == "unattributed") == expire
 
 
+STEADY = {HARDWARE: 500, DROP: 400, TAP: 60, DATAPATH: 40}
+
+
+@pytest.mark.parametrize(
+    ("command", "reports"),
+    [
+        pytest.param("inhw check --json", 1, marks=pytest.mark.core, id="check"),
+        pytest.param("for _ in {1..5}; do inhw check --json || true; done", 5, id="check-again"),
+        pytest.param("inhw top --json --count 3", 3, id="top"),
+        pytest.param("inhw top --json --count 3 --interval 0.5", 3, id="quick-top"),
+    ],
+)
+def test_steady_rates_read_within_15_percent(host, command, reports):
+    """Only its own counter tells that the dropped flow is in hardware, so the ratio depends on that rate too."""
+    host.sh("".join(map(install, STEADY)))
+    with sending(host, STEADY):
+        lines = host.sh(command, check=False).out.splitlines()
+    assert len(lines) == reports
+    for report in map(json.loads, lines):
+        flows = {int(re.search(r"udp\(.*?dst=(\d+)\)", each["match"])[1]): each for each in report["flows"]}
+        rates = {udp_port: each["rate"] for udp_port, each in flows.items()}
+        paths = {path: count / report["seconds"] for path, count in port(report, "pf0vf0")["packets"].items()}
+        causes = {each["id"]: each["software_rate"] for each in report["causes"]}
+        print(f"{report['seconds']:.2f} s", rates, paths, causes)
+        assert rates == pytest.approx(STEADY, rel=0.15)
+        assert causes == pytest.approx({flows[each]["cause"]["id"]: STEADY[each] for each in (TAP, DATAPATH)}, rel=0.15)
+        assert (paths["hardware"], paths["software"]) == pytest.approx((900, 100), rel=0.15)
+        assert report["summary"]["offload_ratio"] == pytest.approx(0.9, abs=0.06)
+        assert report["findings"] == []
+
+
 def test_a_slow_path_that_drops_most_packets_is_not_healthy(host):
     host.sh(install(DATAPATH))
-    knob = f"{KNOBS}/slow_path_keep_percent"
-    with changed(host, f"echo 5 > {knob}", f"echo 100 > {knob}"):
+    with host.firmware(slow_path_keep_percent=5):
         report = around(host, send(DATAPATH, 1000))
     assert report["summary"]["offload_ratio"] == 0
     assert port(report, "pf0vf0")["packets"]["unaccounted"] > 850
@@ -188,7 +219,7 @@ def test_a_slow_path_that_drops_most_packets_is_not_healthy(host):
 
 
 def test_an_in_hw_filter_whose_software_counter_grows_gets_a_cause(host):
-    with sending(host, TUNNEL):
+    with sending(host, {TUNNEL: 50}):
         host.until("(( $(sw_packets pf0vf0) > 20 ))")
         ufid, line = ovs_flow(host, TUNNEL)
         status, report = check(host, "")

@@ -3,20 +3,14 @@
 inhw is slow under emulation, so each test provokes several faults at once. The tests build on each other's host.
 """
 
-import base64
 import gzip
 import io
 import json
-import subprocess
-import sys
 import tarfile
 
 import pytest
 
-# Debian 13's kernel lacks NET_TC_SKB_EXT, and its OVS 3.5.0 matches on tunnel flags.
-STOCK_KERNEL = ("kernel-without-skb-ext", "kernel")
-KNOWN = {STOCK_KERNEL, ("ovs-matches-tunnel-flags", "ovs")}
-KNOBS = "/sys/module/labnic/parameters"
+from tests.lab.doctor_rig import KNOWN, doctor, explain, fetch, findings
 
 CONFIG = """
 # Racked by Zebulon.
@@ -59,29 +53,6 @@ PIN_NEIGHBOURS = """
 ip neighbour | sed -En 's/(.* lladdr \\S+).*/neighbour replace \\1 nud permanent/p' | ip -batch -
 """
 PINGS = "ip netns exec payroll ping -c3 -i0.2 -w20 10.71.1.2 && ip netns exec ledger ping -c3 -i0.2 -w20 10.71.2.2"
-
-
-def doctor(hv, status, arguments=""):
-    result = hv.sh(f"inhw doctor --json {arguments}", check=False)
-    assert result.rc == status, result.out + result.err
-    return json.loads(result.out)
-
-
-def findings(report):
-    return {(finding["id"], finding["subject"]) for finding in report["findings"]}
-
-
-def fetch(hv, path):
-    return base64.b64decode(hv.sh(f"base64 {path}").out)
-
-
-def explain(bundle):
-    """Outside the lab, where there is no OVS and no card."""
-    result = subprocess.run(
-        [sys.executable, "-m", "agent", "explain", "--json", "-"], input=bundle, capture_output=True, check=False
-    )
-    assert result.stdout, result.stderr
-    return json.loads(result.stdout)
 
 
 def members(bundle):
@@ -129,8 +100,8 @@ def reps(pair):
 
 def test_a_fresh_host(hv1):
     pfs = (hv1.pf0, hv1.pf1)
-    expected = {STOCK_KERNEL, ("offload-off", "ovs"), *((id, pf) for id in ("legacy-mode", "no-vfs") for pf in pfs)}
-    assert findings(doctor(hv1, 1)) == expected
+    each = {(id, pf) for id in ("legacy-mode", "no-vfs", "driver-without-conntrack") for pf in pfs}
+    assert findings(doctor(hv1, 1)) == {*KNOWN, ("offload-off", "ovs"), *each}
 
 
 def test_a_healthy_host_has_only_the_known_findings(hv1, reps):
@@ -139,11 +110,11 @@ def test_a_healthy_host_has_only_the_known_findings(hv1, reps):
 
 
 @pytest.fixture(scope="module")
-def broken(hv1, reps):
+def broken(pair, hv1, reps):
     """Provokes the faults, and gives the findings that they should cause."""
     hv1.sh(
-        f"""
-        echo 1 | tee {KNOBS}/no_vxlan_ports {KNOBS}/no_indirect_blocks
+        """
+        firmware fail ADD_VXLAN_UDP_DPORT:all
         ip -batch - <<END
         link add mgmt-acme mtu 9000 up type veth peer name tap-secret
         link set tap-secret up
@@ -151,7 +122,7 @@ def broken(hv1, reps):
         link set p0 mtu 1520
         neighbour add 198.51.100.9 dev p0 nud failed
 END
-        tunnel() {{ echo "-- add-port br-acme $1 -- set Interface $1 type=$2 options:remote_ip=$3 $4"; }}
+        tunnel() { echo "-- add-port br-acme $1 -- set Interface $1 type=$2 options:remote_ip=$3 $4"; }
         ovs-vsctl $(tunnel odd-port vxlan 198.51.100.2 options:dst_port=8472) $(tunnel nowhere vxlan 203.0.113.5) \\
             $(tunnel astray vxlan 192.0.2.2) $(tunnel silent gre 198.51.100.9 options:csum=true) \\
             -- add-port br-acme gone-quince -- add-port br-acme tap-secret \\
@@ -159,7 +130,15 @@ END
         ovs-appctl revalidator/purge
         """
     )
-    hv1.until(f"{PINGS} && tc filter show dev vxlan_sys_4789 ingress | grep not_in_hw")
+    # The firmware takes the encap flow, and fails the decap flow that the first answer causes.
+    pair[1].sh("echo 1 > /proc/sys/net/ipv4/icmp_echo_ignore_all")
+    hv1.until(f"! ip netns exec payroll ping -c1 -W.1 10.71.1.2; tc filter show dev {reps[0]} ingress | grep -w in_hw")
+    pair[1].sh("echo 0 > /proc/sys/net/ipv4/icmp_echo_ignore_all")
+    with hv1.firmware(fail="SET_FLOW_TABLE_ENTRY:all"):
+        hv1.until(
+            "ip netns exec payroll ping -c1 10.71.1.2; tc filter show dev vxlan_sys_4789 ingress | grep not_in_hw"
+        )
+    hv1.until(PINGS)
     # An early OVS left out `nocsum`. This one can't be made to, so its action is replaced with what that one wrote.
     filters = hv1.json(f"tc -j filter show dev {reps[1]} ingress")
     [gre] = [each for each in filters if each["protocol"] == "ip" and "options" in each]
@@ -220,7 +199,7 @@ def test_a_bundle_gives_the_hosts_verdicts(hv1, on_the_host):
         "tc/filters.txt": "not_in_hw",
         "devlink.txt": "mode switchdev",
         "ethtool.txt": "hw-tc-offload: on",
-        "dmesg.txt": "igbvf",
+        "dmesg.txt": "E-Switch: Enable",
         "config.toml": "Zebulon",
     }.items():
         assert text in texts[member], member
@@ -305,10 +284,12 @@ END
 
 def test_with_ovs_down_the_nic_is_still_checked(hv1, reps):
     hv1.sh(
-        f"""
+        """
         ovs-vsctl --if-exists del-br br0 -- --if-exists del-br br-acme
         systemctl stop openvswitch-switch ovs-vswitchd ovsdb-server
         ip link del bond0 2> /dev/null || true
+        devlink dev eswitch set pci/$LAB_PF1 mode legacy
+        devlink dev eswitch set pci/$LAB_PF1 encap-mode none
         ip -batch - <<END
         link add bond1 up type bond mode balance-rr
         link set p0 down
@@ -316,8 +297,6 @@ def test_with_ovs_down_the_nic_is_still_checked(hv1, reps):
         link set p0 master bond1
         link set p1 master bond1
 END
-        devlink dev eswitch set pci/$LAB_PF1 encap-mode none
-        echo 1 > {KNOBS}/no_tc_offload
         printf '[[nic]]\\ndevice = "0000:77:00.0"\\nvfs = 1\\n' > /root/other.toml
         """
     )
@@ -325,7 +304,40 @@ END
     assert findings(report) > {
         ("nic-missing", "0000:77:00.0"),
         ("encap-off", hv1.pf1),
-        ("driver-without-offload", hv1.pf0),
         ("bond-mode-unoffloadable", "bond1"),
     }
     assert "offload-off" in [gap["check"] for gap in report["unchecked"]]
+
+
+def test_a_firmware_without_lag_is_named(labs):
+    with labs.start() as [host]:
+        host.set_firmware(without="lag_master")
+        host.sh("""
+            reload_driver
+            for pf in $LAB_PF0 $LAB_PF1; do devlink dev eswitch set pci/$pf mode switchdev; done
+            ip link add bond0 up type bond mode active-backup
+            for port in p0 p1; do ip link set $port down; ip link set $port master bond0; done
+            test ! -e /sys/kernel/debug/mlx5/$LAB_PF0/lag
+        """)
+        [finding] = [each for each in doctor(host, 1)["findings"] if each["id"] == "lag-inactive"]
+    assert "NUM_OF_VFS" in finding["fix"]
+
+
+def test_a_fresh_card_on_linux_5_10_is_in_legacy_mode_though_it_shows_no_eswitch(labs):
+    with labs.start(kernel="5.10") as [host]:
+        assert host.sh("devlink dev eswitch show pci/$LAB_PF0", check=False).rc
+        examination, report = doctor(host, 1), host.json("inhw check --json --interval 0", check=False)
+    assert {(id, pf) for id in ("legacy-mode", "no-vfs") for pf in (host.pf0, host.pf1)} < findings(examination)
+    assert "no-eswitch" not in {id for id, _ in findings(examination)}
+    assert {each["id"] for each in report["findings"]} == {"legacy-mode", "offload-off"}
+
+
+def test_debian_13s_driver_and_ovs_are_named(labs):
+    with labs.start(kernel="6.12") as [host]:
+        host.sh("""
+            devlink dev eswitch set pci/$LAB_PF0 mode switchdev
+            ovs-vsctl add-br br0 -- add-port br0 vx0 -- set Interface vx0 type=vxlan options:remote_ip=198.51.100.2
+        """)
+        examination, report = doctor(host, 1), host.json("inhw check --json --interval 0", check=False)
+    assert {("driver-without-offload", host.pf0), ("ovs-matches-tunnel-flags", "ovs")} < findings(examination)
+    assert ("driver-without-offload", host.pf0) in findings(report)

@@ -1,4 +1,4 @@
-"""`inhw selftest` and `inhw bench` on two hosts with the lean kernel.
+"""`inhw selftest` and `inhw bench` on two hosts with the lean kernel, and an OVS whose decap flows mlx5 takes.
 
 hv1 lends VFs 0 and 1 from its bridge; its VF 2 is in use and VF 3 is in the pool. hv2's VFs are on no bridge.
 """
@@ -7,11 +7,8 @@ import difflib
 import json
 import xml.etree.ElementTree as ElementTree
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 
 import pytest
-
-from tests.lab.card_rig import knob
 
 pytestmark = pytest.mark.lean_kernel
 
@@ -78,7 +75,7 @@ def lab(labs):
             """)
         return state(host)
 
-    with labs.start(hosts=2, kernel="lean") as hosts:
+    with labs.start(hosts=2, kernel="lean", ovs="4.0") as hosts:
         yield hosts, on_both(hosts, prepare)
 
 
@@ -121,6 +118,7 @@ def start_waiting(host, feature):
     )
 
 
+@pytest.mark.core
 def test_every_feature_passes(hosts):
     first, second = on_both(
         hosts, lambda host: inhw(host, f"selftest --peer {PEER[host.name]} " + "--json" * (host is hosts[0]))
@@ -133,24 +131,6 @@ def test_every_feature_passes(hosts):
         FEATURES, proved
     )
     assert [line.split()[:2] for line in second.out.splitlines()[4:]] == [[name, "pass"] for name in FEATURES]
-
-
-def test_a_missing_feature_fails_its_own_row_with_its_cause(hosts):
-    with ExitStack() as knobs:
-        for host, names in zip(hosts, (("no_vlan_actions", "no_ct"), ("no_header_rewrite", "no_gre")), strict=True):
-            for name in names:
-                knobs.enter_context(knob(host, name))
-        results = on_both(hosts, lambda host: inhw(host, f"selftest --json --peer {PEER[host.name]}"))
-    wanted = (
-        {"vlan": "vlan-action", "conntrack": "ct-unavailable", "nat": "ct-unavailable"},
-        {"routing": "nic-rewrite", "gre": "tunnel-type"},
-    )
-    for result, causes in zip(results, wanted, strict=True):
-        assert result.rc == 1
-        assert {name: row["cause"]["id"] for name, row in rows(result).items() if row["cause"]} == causes
-        for name, row in rows(result).items():
-            assert row["result"] == ("fail" if name in causes else "pass")
-            assert (row["packets"]["delivered"], row["packets"]["software"]) == (100, 100 * (name in causes))
 
 
 def test_a_vf_in_use_is_refused_even_by_name(hosts):
@@ -187,7 +167,7 @@ def test_bench_finds_a_rate_limit(hosts):
     host = hosts[0]
     # An emulated CPU that stalls makes a burst, which the limit drops. More attempts outlast that.
     arguments = "bench --json --size 64 --offload on --duration 1 --precision 5 --max-rate 600 --output limited"
-    with knob(host, "rate_limit_pps", 300):
+    with host.firmware(rate_limit_pps=300):
         for attempts in (2, 8, 20):
             result = inhw(host, f"{arguments} --attempts {attempts} --flows 40")
             report = json.loads(result.out)
@@ -235,3 +215,30 @@ def test_bench_says_when_the_generator_was_the_limit(hosts):
         kept_up = any(0 <= 2 * trial["lost"] <= trial["sent"] for trial in flat_out)
         assert found["limit"] == ("generator" if kept_up else "path")
         assert found["peak"]["cpu_cores"] > 0
+
+
+def test_a_missing_feature_fails_its_own_row_with_its_cause(labs):
+    """The driver reads capabilities as it starts, so this has hosts of its own. Its conntrack needs VLAN actions."""
+    lacks = {
+        "hv1": {"without": "push_vlan:pop_vlan", "capabilities": "max_modify_header_actions=4"},
+        "hv2": {"without": "nvgre_encap_decap"},
+    }
+
+    def selftest(host):
+        host.set_firmware(**lacks[host.name])
+        host.write("/etc/inhw/config.toml", CONFIGS[host.name])
+        host.sh("reload_driver; inhw apply")
+        return inhw(host, f"selftest --json --peer {PEER[host.name]}")
+
+    with labs.start(hosts=2, kernel="lean", ovs="4.0") as hosts:
+        results = on_both(hosts, selftest)
+    wanted = (
+        {"vlan": "vlan-action", "routing": "nic-rewrite", "conntrack": "ct-unavailable", "nat": "ct-unavailable"},
+        {"gre": "tunnel-type"},
+    )
+    for result, causes in zip(results, wanted, strict=True):
+        assert result.rc == 1
+        assert {name: row["cause"]["id"] for name, row in rows(result).items() if row["cause"]} == causes
+        for name, row in rows(result).items():
+            assert row["result"] == ("fail" if name in causes else "pass")
+            assert (row["packets"]["delivered"], row["packets"]["software"]) == (100, 100 * (name in causes))

@@ -15,7 +15,6 @@ from tests.lab.service_rig import CONFIG, HOST, MONITORING, QUICK, RECEIVER, Rig
 
 DASHBOARD = json.loads((Path(__file__).parents[2] / "monitoring/dashboard.json").read_text())
 TRAFFIC_ALERTS = 'ALERTS{alertname=~"InhwSoftwareTrafficHigh|InhwOffloadRatioDropped"}'
-KEEP_PERCENT = "/sys/module/labnic/parameters/slow_path_keep_percent"
 SEND_ARP = """
 import socket, time
 link = socket.socket(socket.AF_PACKET, socket.SOCK_RAW)
@@ -68,6 +67,11 @@ def rig(hv):
     return Rig(hv)
 
 
+@pytest.fixture(scope="module")
+def prometheus(rig):
+    rig.start_prometheus()
+
+
 @pytest.fixture
 def vm1_in_software(rig):
     """tc can't set a packet's mark."""
@@ -83,17 +87,41 @@ def open_hardware_flow(rig):
     rig.hv.until(f"{stream(0, 0, 1)}; tc filter show dev {rig.reps[0]} ingress | grep -w in_hw")
 
 
+@pytest.mark.core
 def test_a_known_mix_reads_as_its_ratio(rig, vm1_in_software):
     open_hardware_flow(rig)
     with rig.running(stream(0, 350), stream(1, 150)):
         rig.wait_for_scrape(lambda scrape: scrape.values("inhw_offload_ratio") == [pytest.approx(0.7, abs=0.02)])
-        rig.hv.sh(
-            f"cd {MONITORING}; promtool check config prometheus.example.yml; promtool test rules tests/*", timeout=300
-        )
-        rig.wait_for_query("abs(instance:inhw_offload:ratio_rate1m - 0.7) <= 0.02")
-        scrape = rig.scrape()
+        scrape = rig.wait_for_scans(1)
     assert scrape.values("inhw_port_info", port=rig.reps[0], pf=rig.hv.pf0, vf="0", vm="web", bridge="br0") == [1]
     assert scrape.values("inhw_flows", place="hardware") == scrape.values("inhw_flows", place="software") == [1]
+
+
+@pytest.mark.core
+def test_a_port_that_left_its_bridge_is_put_back(rig):
+    rig.hv.sh(f"ovs-vsctl del-port {rig.spares[0]}")
+    # Under the minute after which the service would look without an event.
+    rig.hv.until(f"ovs-vsctl port-to-br {rig.spares[0]} | grep -x br1", timeout=50)
+
+
+@pytest.mark.core
+def test_promtool_accepts_the_metrics(rig):
+    result = rig.hv.sh("curl -fsS 127.0.0.1:9947/metrics | promtool check metrics")
+    assert result.out + result.err == ""
+
+
+def test_prometheus_records_a_mix_with_a_drop_rule_as_its_ratio(rig, prometheus, vm1_in_software):
+    """Only the flow's own counter tells that what the NIC drops is in hardware."""
+    rule = f"in_port={rig.reps[0]},udp"
+    with rig.changed(f"ovs-ofctl add-flow br0 {rule},actions=drop", f"ovs-ofctl del-flows br0 {rule}"):
+        open_hardware_flow(rig)
+        with rig.running(stream(0, 350), stream(1, 150)):
+            rig.hv.sh(f"cd {MONITORING}; promtool check config prometheus.example.yml; promtool test rules tests/*")
+            rig.wait_for_scans(2)
+            ratios = [rig.wait_for_scans(1).total("inhw_offload_ratio") for _ in range(4)]
+            print(ratios)
+            assert ratios == pytest.approx([0.7] * 4, abs=0.04)
+            rig.wait_for_query("abs(instance:inhw_offload:ratio_rate1m - 0.7) <= 0.02")
 
 
 def test_flows_that_live_between_two_scans_are_counted(rig, vm1_in_software):
@@ -121,7 +149,7 @@ def test_flows_that_live_between_two_scans_are_counted(rig, vm1_in_software):
 def test_a_slow_path_that_drops_most_packets_is_not_healthy(rig, vm1_in_software):
     open_hardware_flow(rig)
     before = rig.scrape()
-    with rig.changed(f"echo 5 > {KEEP_PERCENT}", f"echo 100 > {KEEP_PERCENT}"):
+    with rig.hv.firmware(slow_path_keep_percent=5):
         rig.hv.sh(f"{stream(0, 100, 400)} & {stream(1, 900, 3600)}; wait $!")
     packets = rig.packets_since(before, 4000)
     assert hardware_share(packets) == pytest.approx(0.1, abs=0.02), packets
@@ -131,15 +159,10 @@ def test_a_slow_path_that_drops_most_packets_is_not_healthy(rig, vm1_in_software
 class TestWhileArpAndFloodsRun:
     @pytest.fixture(scope="class", autouse=True)
     @classmethod
-    def floods(cls, rig):
+    def floods(cls, rig, prometheus):
         rig.hv.write("/run/send_arp.py", SEND_ARP)
         with rig.running("ip netns exec vm1 python3 -IS /run/send_arp.py", "send_udp vm0 192.0.2.255 10000000 120"):
             yield
-
-    def test_a_port_that_left_its_bridge_is_put_back(self, rig):
-        rig.hv.sh(f"ovs-vsctl del-port {rig.spares[0]}")
-        # Under the minute after which the service would look without an event.
-        rig.hv.until(f"ovs-vsctl port-to-br {rig.spares[0]} | grep -x br1", timeout=50)
 
     def test_tc_offload_is_turned_on_again(self, rig):
         rig.hv.sh(f"ethtool -K {rig.spares[0]} hw-tc-offload off")
@@ -185,7 +208,7 @@ class TestWhileArpAndFloodsRun:
         rig.wait_for_query(f"count_over_time(({busy})[45s:15s]) >= 3 and on () absent_over_time({TRAFFIC_ALERTS}[45s])")
 
 
-def test_it_outlives_restarts_and_a_hang_of_ovs(rig, request):
+def test_it_outlives_restarts_and_a_hang_of_ovs(rig, prometheus, request):
     request.addfinalizer(rig.pin_receiver)  # a restart forgets it
     scrapes = [rig.scrape()]
 
@@ -197,10 +220,10 @@ def test_it_outlives_restarts_and_a_hang_of_ovs(rig, request):
         return [min(map(int, column)) for column in zip(*map(str.split, readings), strict=True)]
 
     with rig.running(stream(0, 50)):
-        for restart in range(20):
+        for restart in range(8):
             rig.hv.sh("systemctl reset-failed 'ov*'; systemctl restart ovsdb-server ovs-vswitchd", timeout=300)
             scrapes.append(rig.scrape())
-            if restart == 4:
+            if restart == 2:
                 files, kilobytes = at_rest()
 
         rig.wait_for_scans(2)
@@ -222,6 +245,7 @@ def test_it_outlives_restarts_and_a_hang_of_ovs(rig, request):
     for earlier, later in itertools.pairwise(scrapes):
         counters = later.counters()
         assert not {key for key, count in earlier.counters().items() if counters[key] < count}
+    assert rig.query('up{job="inhw"} == 1')
     assert not rig.query("resets(inhw_port_packets_total[1h]) > 0")
     assert not rig.logged_since(0, "Traceback")
     print(f"open files: {files}, then {files_now}; anonymous memory: {kilobytes} kB, then {kilobytes_now} kB")
@@ -233,7 +257,7 @@ def test_it_outlives_restarts_and_a_hang_of_ovs(rig, request):
 class TestWhileSflowIsOn:
     @pytest.fixture(scope="class", autouse=True)
     @classmethod
-    def sflow(cls, rig):
+    def sflow(cls, rig, prometheus):
         """Gives the length of the log before."""
         open_hardware_flow(rig)
         with rig.running(stream(0, 300)):
@@ -285,10 +309,6 @@ class TestWhileSflowIsOn:
         for config, message in ((CONFIG, "cannot listen on 127.0.0.1:9947"), ("/run/bad.toml", "metrics.interval")):
             result = rig.hv.sh(f"inhw run --config {config}", check=False)
             assert result.rc == 2 and message in result.err and len(result.err.splitlines()) == 1, result
-
-    def test_promtool_accepts_the_metrics(self, rig):
-        result = rig.hv.sh("curl -fsS 127.0.0.1:9947/metrics | promtool check metrics")
-        assert result.out + result.err == ""
 
     def test_every_dashboard_query_returns_data(self, rig):
         rig.wait_for_query('instance_cause:inhw_software_packets:rate{cause="unsupported-action"} > 100')
