@@ -17,6 +17,7 @@ class Kernel:
     options: dict[str, str] | None = None  # networking options that are set, such as {"NET_TC_SKB_EXT": "y"}
     out_of_tree: tuple[str, ...] = ()  # loaded modules that did not come with the kernel
     command_line: str = ""
+    tc_modules: tuple[str, ...] | None = None  # the classifiers and actions that are loaded as modules
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,7 @@ class Connections:
     hardware: int = 0  # [HW_OFFLOAD]
     unreplied: int = 0
     unassured: int = 0  # a TCP handshake under way, or UDP not yet seen in both directions
+    unreplied_hardware: int = 0  # of the unreplied ones, those that are in the NIC all the same
 
 
 @dataclass(frozen=True)

@@ -42,8 +42,11 @@ def _follows(flow: Flow, cause: Cause | None, root: Flow, root_cause: Cause, oth
     if flow.place != "software" or root.place != "software" or other_way_in:
         return False
     # A parent in tc does not make OVS keep the child out of tc.
-    explained = root_cause.confidence == "certain" and (flow.layer != "ovs" or root.layer != "tc")
-    return explained and _open_question(cause)
+    if flow.layer == "ovs" and root.layer == "tc":
+        return False
+    if root_cause.confidence == "likely":
+        return cause is None or cause.confidence == "unknown"
+    return root_cause.confidence == "certain" and _open_question(cause)
 
 
 def follow(flows: Sequence[Flow], causes: list[Cause | None]) -> None:

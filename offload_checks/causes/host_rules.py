@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 from offload_checks.causes.subject import Subject
 from offload_checks.causes.table import Clue
-from offload_checks.drivers import is_in_box_mlx5
 from offload_checks.flows import Cause
 from offload_checks.host import HostState
 
@@ -60,10 +59,6 @@ def before_driver(subject: Subject) -> Iterator[Clue]:
         yield Clue(
             "inline-mode", f"{nic.pci} has inline-mode {nic.eswitch.inline_mode}, and the flow matches {deep[-1]}"
         )
-    options = subject.host.kernel.options
-    in_box = is_in_box_mlx5(subject.host.kernel, nic)
-    if in_box and options is not None and "MLX5_TC_CT" not in options and shape.traits & {"ct", "ct_state"}:
-        yield Clue("ct-unavailable", "ct, and the kernel lacks CONFIG_MLX5_TC_CT")
 
 
 def flow_limit(host: HostState) -> Cause | None:

@@ -4,7 +4,17 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from string import digits
 
-from offload_checks.causes import host_rules, leak_rules, ovs_rules, packet_rules, path_rules
+from offload_checks.causes import (
+    action_rules,
+    card_rules,
+    host_rules,
+    leak_rules,
+    module_rules,
+    ovs_rules,
+    packet_rules,
+    path_rules,
+    rewrite_rules,
+)
 from offload_checks.causes.expected import expected
 from offload_checks.causes.messages import Message
 from offload_checks.causes.subject import Subject
@@ -19,6 +29,19 @@ _SILENT = {
 }
 # What depends on the card, its firmware or the driver's age.
 _CARD_DEPENDENT = ("decap", "encap", "recirc", "ct", "meter", "check_pkt_len", "rewrite", "vlan-action", "mirror")
+# Roughly as mlx5 goes through a filter, so that the cause is the one that the driver would name.
+_DRIVER_RULES = (
+    path_rules.arrival,
+    packet_rules.refusals,
+    card_rules.policing,
+    rewrite_rules.while_parsing,
+    action_rules.vlans,
+    path_rules.departure,
+    rewrite_rules.after_parsing,
+    path_rules.tunnels,
+    action_rules.mixes,
+)
+_ON_ANY_NIC = ("port-off-eswitch", "internal-port", "unicast-flood")
 
 
 @dataclass(frozen=True)
@@ -49,10 +72,14 @@ def in_software(subject: Subject, survey: Survey) -> Cause:
         clues += host_rules.before_tc(subject)
         clues += ovs_rules.refusals(subject.shape, subject.version, subject.kernel)
         clues += _recirculation(subject, survey)
+        clues += module_rules.not_built(subject)
+        clues = clues or [*module_rules.not_loaded(subject)]
     if subject.layer != "ovs" or (subject.policy == "skip_sw" and not clues):
         clues += _nic_refusals(subject)
     fitting = [message for message in survey.messages if message.fits(subject.traits, subject.source.name)]
     clues = _with_messages(_surest_first(clues), fitting)
+    if not clues and subject.layer == "ovs" and subject.host.switch and "meter" in subject.shape.names:
+        clues = [Clue("meter", "meter(...) has no police action in tc", "likely", "ovs")]
     if not clues and subject.layer == "ovs":
         # Why it missed tc is not shown, but the NIC would not have taken it either.
         clues = [clue._replace(confidence="likely") for clue in _nic_refusals(subject) if subject.policy is None]
@@ -80,8 +107,10 @@ def in_hardware(subject: Subject, leaking: bool | None) -> Cause | None:
 
 def _nic_refusals(subject: Subject) -> Iterator[Clue]:
     yield from host_rules.before_driver(subject)
-    yield from path_rules.refusals(subject)
-    yield from packet_rules.refusals(subject)
+    other_driver = subject.nic is not None and subject.nic.driver != "mlx5_core"
+    for rule in _DRIVER_RULES:
+        for clue in rule(subject):
+            yield clue._replace(confidence="likely") if other_driver and clue.id not in _ON_ANY_NIC else clue
 
 
 def _stage(subject: Subject) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from offload_checks.causes import path_rules
+from offload_checks.causes.packet_rules import NEW_CONNECTIONS
 from offload_checks.causes.shape import GRE, ICMP, ICMPV6, SCTP, TCP, UDP
 from offload_checks.causes.subject import Subject
 from offload_checks.causes.table import Clue
@@ -43,6 +44,7 @@ def reasons(subject: Subject) -> Iterator[Clue]:
             yield Clue("tunnel-neighbour", f"the neighbour entry for {hop} on {route.device} is {state}")
     yield from inevitable(subject)
     yield from path_rules.internal_port(subject)
+    yield from path_rules.wrong_uplink(subject)
     if _uses_conntrack(subject):
         yield _missing_connection(subject)
     if subject.shape.encap and not subject.routes:
@@ -61,13 +63,30 @@ def _missing_connection(subject: Subject) -> Clue:
     behind = {name: entries.total - entries.hardware for name, entries in table.items()}
     worst = max(behind, key=behind.__getitem__, default=None)
     entries = table[worst] if worst else Connections()
-    if worst == "udp" and entries.unreplied:
-        return Clue("ct-one-way-udp", f"ct has seen no reply for {entries.unreplied} udp connections", "likely")
-    if "+new" in shape.ct_state:
+    if "+new" in shape.ct_state and shape.protocol == TCP:
         return Clue("ct-handshake", "ct_state(+new)")
+    if one_way := _one_way(subject, table.get("udp") if worst == "udp" else None):
+        return one_way
+    if "+new" in shape.ct_state:
+        return Clue("ct-handshake", "ct_state(+new)", "likely")
     if worst == "tcp" and entries.unassured:
         return Clue("ct-handshake", f"ct holds {entries.unassured} tcp connections that are not established", "likely")
     if worst and behind[worst] and worst not in ("tcp", "udp", "gre"):
         return Clue("ct-protocol", f"ct holds {entries.total} {worst} connections", "likely")
     counted = f", and {entries.hardware} of {entries.total} {worst} connections are in the NIC" if worst else ""
     return Clue("ct-entry-missing", f"ct counts packets in software{counted}", "likely")
+
+
+def _one_way(subject: Subject, udp: Connections | None) -> Clue | None:
+    """Only a flow that commits has a part in the table's entries, and the NIC can hold those without a reply."""
+    shape = subject.shape
+    if shape.protocol not in (None, UDP) or "+est" in shape.ct_state:
+        return None
+    commits = any(term.name == "ct" and "commit" in (term.arguments or "") for term in shape.actions)
+    if not commits and not shape.ct_state and "recirc" not in shape.names and shape.protocol == UDP:
+        return Clue("ct-one-way-udp", "udp passes ct(...), and this flow commits no connection", "likely", "commit")
+    waiting = udp.unreplied - udp.unreplied_hardware if udp else 0
+    if waiting and subject.driver_may_predate(NEW_CONNECTIONS):
+        needed = subject.needed_driver(NEW_CONNECTIONS)
+        return Clue("ct-one-way-udp", f"{waiting} udp connections have had no reply, which needs {needed}", "likely")
+    return None

@@ -1,6 +1,7 @@
 """What Open vSwitch keeps out of tc."""
 
 from collections.abc import Iterator
+from itertools import dropwhile
 
 from offload_checks.causes.shape import (
     GRE,
@@ -84,8 +85,12 @@ def _actions(shape: Shape) -> Iterator[Clue]:
         yield Clue("too-many-actions", f"{len(shape.actions)} actions, and OVS puts at most {_MOST_ACTIONS} in tc")
     if any("tp_src" in (output.tunnel or ()) for output in shape.outputs):
         yield Clue("tunnel-option", "set(tunnel(tp_src=...))")
-    if shape.decap and shape.outputs and shape.actions[-1].name == "recirc":
-        yield Clue("tunnel-mirror-recirc", f"output to {shape.outputs[0].port} ahead of recirc(...), from a tunnel")
+    if shape.decap and shape.outputs:
+        after = [term.name for term in dropwhile(lambda term: not shape.is_port(term), shape.actions)]
+        # OVS makes the same tc action of both.
+        for name in sorted({"recirc", "drop"}.intersection(after)):
+            evidence = f"output to {shape.outputs[0].port} ahead of {name}, from a tunnel"
+            yield Clue("tunnel-mirror-recirc", evidence, "certain" if name == "recirc" else "likely")
 
 
 def _rewrites_ip(shape: Shape) -> str | None:

@@ -1,19 +1,13 @@
-"""Matches and actions that tc takes and mlx5 refuses."""
+"""Matches that tc takes and mlx5 refuses, in the order in which the driver reads them."""
 
-import ipaddress
 from collections.abc import Iterator
-from contextlib import suppress
 
-from offload_checks.causes.shape import ICMP, ICMPV6, TCP, UDP, UDPLITE, Rewrite, Shape
 from offload_checks.causes.subject import Subject
 from offload_checks.causes.table import Clue
-from ovs_flows.datapath import mask, number
+from offload_checks.drivers import is_in_box_mlx5
 
-_ECN = 3
-_VERDICTS = frozenset({"drop", "recirc", "accept", "trap", "mirred"})
-# Actions that we know to decide nothing about where the packet goes.
-_NO_VERDICTS = frozenset({"set", "ct", "ct_clear", "push_vlan", "pop_vlan", "modify_vlan"})
-_REWRITE_BEFORE_CT_WORKS = (6, 12, 0)
+_CONNTRACK_KEYS = frozenset({"ct_state", "ct_zone", "ct_mark", "ct_label"})
+NEW_CONNECTIONS, _MORE_STATES = (6, 3, 0), (5, 13, 0)
 
 
 def refusals(subject: Subject) -> Iterator[Clue]:
@@ -24,55 +18,29 @@ def refusals(subject: Subject) -> Iterator[Clue]:
         yield Clue("fragment-match", f"frag={shape.fragment}")
     if "sctp" in shape.keys:
         yield Clue("sctp-match", shape.quote("sctp"))
-    if states := sorted(shape.ct_state & {"+rel", "+inv"}):
-        yield Clue("ct-state", f"ct_state({''.join(states)})")
-    if shape.helper:
-        yield Clue("ct-helper", shape.helper, "likely")
+    for key in sorted(shape.keys & {"icmp", "icmpv6"}):
+        yield Clue("nic-match", f"{shape.quote(key)} needs the firmware's flex parser for ICMP", "likely", "icmp")
     over_udp = any(port.tunnel == "bareudp" for port in (subject.source, *(port for _, port in subject.targets)))
     if "mpls" in shape.traits and not over_udp:
         actions = sorted(name for name in shape.names if name.endswith("_mpls"))
         evidence = f"{actions[0]}(...)" if actions else shape.quote("mpls")
         yield Clue("mpls", evidence, "likely" if "tunnel" in shape.traits else "certain")
-    for rewrite in shape.rewrites:
-        yield from _rewrite(subject, rewrite)
-    yield from _action_mix(shape)
+    yield from _conntrack(subject)
 
 
-def _scattered(value: str) -> bool:
-    """Whether a mask has more than one run of ones."""
-    written = value.partition("/")[2]
-    bits = number(written)
-    with suppress(ValueError):
-        if "." in written:
-            bits = int(ipaddress.IPv4Address(written))
-        elif written.count(":") == 5:
-            bits = int(written[:17].replace(":", ""), 16)
-    return "0" in f"{bits or 0:b}".strip("0")
-
-
-def _rewrite(subject: Subject, rewrite: Rewrite) -> Iterator[Clue]:
-    protocol, fields, term = subject.shape.protocol, rewrite.fields, rewrite.term
-    ip = rewrite.header in ("ipv4", "ipv6")
-    if ip and mask(fields.get("tos") or fields.get("tclass"), 0xFF) & _ECN:
-        yield Clue("nic-rewrite", f"{term} sets the ECN bits")
-    elif any(map(_scattered, fields.values())):
-        yield Clue("nic-rewrite", f"{term} sets scattered bits")
-    elif ip and protocol in (ICMPV6, UDPLITE):
-        yield Clue("nic-rewrite", f"{term} needs an {'icmpv6' if protocol == ICMPV6 else 'udplite'} checksum")
-    elif ip and fields.keys() - {"ttl", "hlimit"} and protocol not in (None, TCP, UDP, ICMP):
-        yield Clue("nic-rewrite", f"{term} with proto={protocol}")
-    changes_tuple = rewrite.header != "eth" and fields.keys() & {"src", "dst"}
-    if changes_tuple and rewrite.before_ct and (subject.kernel or (0, 0, 0)) < _REWRITE_BEFORE_CT_WORKS:
-        yield Clue("rewrite-before-ct", f"{term} ahead of ct(...)", "likely")
-
-
-def _action_mix(shape: Shape) -> Iterator[Clue]:
-    if any(term.name == "check_pkt_len" and "check_pkt_len(" in (term.arguments or "") for term in shape.actions):
-        yield Clue("nic-action", "one check_pkt_len inside another")
-    if shape.outputs or not shape.actions:
-        return
-    if shape.rewrites and shape.names & _VERDICTS == {"drop"}:
-        yield Clue("nic-action", f"{shape.rewrites[0].term} and then drop")
-    elif shape.names <= _NO_VERDICTS:
-        # A paste may have lost the last action.
-        yield Clue("nic-action", f"no output or drop after {shape.actions[-1]}", "likely")
+def _conntrack(subject: Subject) -> Iterator[Clue]:
+    shape, kernel = subject.shape, subject.host.kernel
+    used = sorted(shape.keys & _CONNTRACK_KEYS | shape.names & {"ct", "ct_clear"})
+    described = kernel.options is not None and subject.nic and is_in_box_mlx5(kernel, subject.nic)
+    if used and described and "MLX5_TC_CT" not in (kernel.options or ()):
+        yield Clue("ct-unavailable", f"{used[0]}, and the kernel lacks CONFIG_MLX5_TC_CT")
+    if states := sorted(shape.ct_state & {"+rel", "+inv"}):
+        yield Clue("ct-state", f"ct_state({''.join(states)})")
+    if "+new" in shape.ct_state and subject.driver_may_predate(NEW_CONNECTIONS):
+        yield Clue("ct-state-new", f"ct_state(+new) needs {subject.needed_driver(NEW_CONNECTIONS)}", "likely")
+    late = sorted(shape.ct_state & {"+rpl", "-rpl", "-rel", "-inv"})
+    if late and subject.kernel and subject.driver_may_predate(_MORE_STATES):
+        evidence = f"ct_state({''.join(late)}) needs {subject.needed_driver(_MORE_STATES)}"
+        yield Clue("ct-state", evidence, "likely", "old-driver")
+    if shape.helper:
+        yield Clue("ct-helper", shape.helper, "likely")

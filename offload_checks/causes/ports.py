@@ -26,7 +26,6 @@ class Port:
     kind: Kind = "unknown"
     what: str = ""
     nic: Nic | None = None
-    bonded: bool = False
     tunnel: str = ""  # "vxlan", "genev", "gre"…, as the kernel device is named
     udp_port: int | None = None
     sure: bool = True  # False: judged by its name
@@ -70,7 +69,7 @@ def _from_inventory(name: str, inventory: Inventory, level: int = 0) -> Port:
         below = [each.name for each in inventory.links if each.master == name or each.name == link.lower]
         for lower in (_from_inventory(each, inventory, level + 1) for each in below):
             if lower.kind in ("uplink", "representor"):
-                return Port(name, lower.kind, lower.what, lower.nic, lower.bonded or link.kind in ("bond", "team"))
+                return Port(name, lower.kind, lower.what, lower.nic)
     for nic in inventory.nics:
         if any(vf.netdev == name for vf in nic.vfs):
             return Port(name, "vf", "a VF's own netdev", nic)

@@ -17,6 +17,7 @@ _ADDRESS = re.compile(
 _ID = re.compile(r"0x(?:(?<=_id\(0x)|(?<=irc\(0x)|(?<=hash\(0x)|(?<=zone\(0x)|(?<=len=4,0x))[0-9a-f]+")
 _CT_FLAGS = {"new": 1, "est": 2, "rel": 4, "rpl": 8, "inv": 0x10, "trk": 0x20, "snat": 0x40, "dnat": 0x80}
 _BARE_ACTIONS = frozenset({"drop", "ct", "ct_clear", "pop_vlan", "pop_eth", "pop_nsh"})
+_END_A_TABLE = frozenset({"ct", "meter"})
 _DEEPEST = 8
 _CACHED = 1 << 14
 
@@ -73,6 +74,8 @@ class Output:
     port: str
     tunnel: dict[str, str] | None  # the header that was last set
     to_host: bool  # tc said that this is an internal port
+    changes: int  # how many actions before it have changed the packet
+    fresh_header: bool  # the tunnel header was set since the output before
 
 
 @dataclass(frozen=True)
@@ -80,7 +83,7 @@ class Rewrite:
     header: str
     fields: dict[str, str]
     term: Term
-    before_ct: bool
+    table: int  # its place in `Shape.tables`
 
 
 class Shape:
@@ -88,14 +91,15 @@ class Shape:
         self.fields = _match_fields(match)
         self.actions = _flat_actions(actions)
         self.later_stage = later_stage
-        self.names = frozenset(term.name for term in self.actions if not self._is_port(term))
+        self.names = frozenset(term.name for term in self.actions if not self.is_port(term))
         self.keys = frozenset(name.partition(".")[0] for name in self.fields)
         self.eth_type = number(self.fields.get("eth_type"))
+        self.outer_eth_type = next((number(term.arguments) for term in terms(match) if term.name == "eth_type"), None)
         protocol = self.ip("proto", "proto")
         self.protocol = number(protocol) if mask(protocol, 0xFF) == 0xFF else None
 
     @staticmethod
-    def _is_port(term: Term) -> bool:
+    def is_port(term: Term) -> bool:
         return term.arguments is None and term.name not in _BARE_ACTIONS
 
     def ip(self, v4: str, v6: str) -> str | None:
@@ -111,7 +115,7 @@ class Shape:
         return str(Term(key, ",".join(parts)))
 
     def action(self, name: str) -> Term | None:
-        return next((term for term in self.actions if term.name == name and not self._is_port(term)), None)
+        return next((term for term in self.actions if term.name == name and not self.is_port(term)), None)
 
     @cached_property
     def fragment(self) -> str | None:
@@ -132,25 +136,38 @@ class Shape:
     @cached_property
     def outputs(self) -> tuple[Output, ...]:
         outputs = []
-        tunnel = None
+        tunnel, changes, fresh = None, 0, False
         for term in self.actions:
-            if self._is_port(term):
-                outputs.append(Output(term.name, tunnel, to_host=False))
-            elif term.name == "ingress":
-                outputs.append(Output(term.arguments or "", tunnel, to_host=True))
+            if self.is_port(term) or term.name == "ingress":
+                to_host = not self.is_port(term)
+                outputs.append(Output(term.arguments or "" if to_host else term.name, tunnel, to_host, changes, fresh))
+                fresh = False
             elif term.name == "set" and (term.arguments or "").startswith("tunnel("):
                 header = terms(term.arguments)[0].arguments
                 # A key that the printing program did not know runs into the next one.
                 header = re.sub(r"key[0-9]{1,3}\([^()]*\)\([^()]*\)", "", header or "")
-                tunnel = {name: value or "" for name, value in terms(header)}
+                tunnel, fresh = {name: value or "" for name, value in terms(header)}, True
+            else:
+                changes += 1
         return tuple(outputs)
 
     @cached_property
+    def tables(self) -> list[list[Term]]:
+        """The actions as mlx5 spreads them over hardware tables. The last is empty if nothing follows a ct."""
+        tables: list[list[Term]] = [[]]
+        for term in self.actions:
+            tables[-1].append(term)
+            if term.name in _END_A_TABLE:
+                tables.append([])
+        # Only one branch of a length check runs, and the flat list doesn't show where each ends.
+        return [[term] for term in self.actions] if "check_pkt_len" in self.names else tables
+
+    @cached_property
     def rewrites(self) -> tuple[Rewrite, ...]:
-        last_ct = max((index for index, term in enumerate(self.actions) if term.name == "ct"), default=-1)
         return tuple(
-            Rewrite(inner.name, {name: value or "" for name, value in terms(inner.arguments)}, term, index < last_ct)
-            for index, term in enumerate(self.actions)
+            Rewrite(inner.name, {name: value or "" for name, value in terms(inner.arguments)}, term, table)
+            for table, actions in enumerate(self.tables)
+            for term in actions
             if term.name == "set"
             for inner in terms(term.arguments)[:1]
             if inner.name != "tunnel"
@@ -181,6 +198,7 @@ class Shape:
             "encap": self.encap,
             "tunnel": self.decap or self.encap,
             "geneve": "tunnel.geneve" in self.fields,
+            "conntrack": any(name.startswith("ct") for name in self.keys | self.names),
             "staged": self.staged,
             "later-stage": self.later_stage,
             "rewrite": bool(self.rewrites),

@@ -5,7 +5,7 @@ from functools import cached_property
 
 from offload_checks.causes.ports import Port, Ports
 from offload_checks.causes.shape import Output, Shape
-from offload_checks.causes.versions import Version, parse_version
+from offload_checks.causes.versions import Version, parse_version, show_version
 from offload_checks.flows import Layer
 from offload_checks.host import HostState
 from switchdev.model import Nic, Route
@@ -33,6 +33,14 @@ class Subject:
     def kernel(self) -> Version | None:
         return parse_version(self.host.kernel.release)
 
+    def driver_may_predate(self, since: Version) -> bool:
+        """Distributions backport drivers, so what rests on this is never certain."""
+        return self.kernel is None or self.kernel < since
+
+    def needed_driver(self, since: Version) -> str:
+        running = f", and this is {show_version(self.kernel)}" if self.kernel else ""
+        return f"the driver of Linux {show_version(since)} or later{running}"
+
     @property
     def routes(self) -> list[Route]:
         return [self.host.routes[peer] for peer in self.peers if peer in self.host.routes]
@@ -41,7 +49,10 @@ class Subject:
     def nic(self) -> Nic | None:
         """The NIC that was offered the filter. One on a tunnel or an internal port is for its output's NIC."""
         if self.source.kind in ("tunnel", "internal"):
-            return next((port.nic for _, port in self.targets if port.nic), None)
+            nics = [nic for nic in self.host.inventory.nics if nic.switchdev] if self.host.inventory else []
+            # A tunnel's filter with no output on a NIC can only be for the host's one card.
+            lone = self.source.kind == "tunnel" and len({nic.switch_id for nic in nics}) == 1
+            return next((port.nic for _, port in self.targets if port.nic), nics[0] if lone else None)
         return self.source.nic
 
     @property

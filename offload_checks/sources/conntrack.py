@@ -42,6 +42,7 @@ def count_connections(entries: Iterable[Entry]) -> dict[str, Connections]:
             hardware=int(bool(status & _HARDWARE)),
             unreplied=int(not status & _REPLIED),
             unassured=int(not status & _ASSURED),
+            unreplied_hardware=int(status & (_REPLIED | _HARDWARE) == _HARDWARE),
         )
     return {protocol: Connections(**count) for protocol, count in counts.items()}
 

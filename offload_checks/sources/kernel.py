@@ -12,16 +12,19 @@ _OPTION = re.compile(
     r"^CONFIG_((?:NET_(?:TC|CLS|ACT|SCH|SWITCHDEV|DEVLINK)|MLX5|OPENVSWITCH|NF_FLOW|NF_CONNTRACK)\w*)=(\w+)$", re.M
 )
 _OUT_OF_TREE = re.compile(r"^(\S+) .* \([A-Z]*O[A-Z]*[+-]?\)$", re.M)
+_TC_MODULE = re.compile(r"^((?:act|cls)_\w+) ", re.M)
 
 
 def read_kernel() -> Kernel:
     release = os.uname().release
-    modules = Path("/proc/modules")
+    listing = Path("/proc/modules")
+    modules = listing.read_text() if listing.exists() else ""
     return Kernel(
         release,
         _options(release),
-        tuple(sorted(_OUT_OF_TREE.findall(modules.read_text()))) if modules.exists() else (),
+        tuple(sorted(_OUT_OF_TREE.findall(modules))),
         Path("/proc/cmdline").read_text(errors="replace").strip(),
+        tuple(sorted(_TC_MODULE.findall(modules))),
     )
 
 

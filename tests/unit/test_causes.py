@@ -13,11 +13,16 @@ from offload_checks.causes.table import CAUSES
 from offload_checks.flow_report import groups, has_finding
 from offload_checks.flows import Flow
 from offload_checks.host import Connections, Conntrack, Upcalls
-from switchdev.model import Eswitch
+from offload_checks.sources.conntrack import count_connections, parse_entry
+from switchdev.model import Eswitch, Vf
 from tests.unit import doctor_hosts as hosts
 
 IP = "eth_type(0x0800),ipv4(frag=no)"
-HEALTHY = hosts.healthy()
+ACTIONS = dict.fromkeys((f"NET_ACT_{name}" for name in ("CT", "PEDIT", "CSUM", "VLAN", "POLICE", "SKBEDIT")), "m")
+HEALTHY = hosts.kernel(hosts.healthy(), options=hosts.OPTIONS | ACTIONS)
+OLD_KERNEL = hosts.kernel(HEALTHY, release="6.1.0-40")
+TAGGED = f"eth_type(0x8100),vlan(vid=5,pcp=0),encap({IP})"
+LENGTH_CHECK = "check_pkt_len(size=99,gt(pf0vf1),le(drop))"
 GRE = f"set(tunnel(tun_id=0x7,dst={hosts.PEER},ttl=64,flags(key))),gre_sys"
 VXLAN = f"set(tunnel(tun_id=0x7,dst={hosts.PEER},ttl=64,tp_dst=4789,flags(csum|key))),vxlan_sys_4789"
 DECAP = "tunnel(tun_id=0x7,src=10.0.0.2,dst=10.0.0.1,tp_dst=4789,flags(+key))," + IP
@@ -62,10 +67,21 @@ def eswitch(*modes):
     return hosts.nic(HEALTHY, eswitch=Eswitch(*modes))
 
 
-def connections(**protocols):
-    return hosts.host(HEALTHY, conntrack=Conntrack(protocols))
+def connections(sample=HEALTHY, **protocols):
+    return hosts.host(sample, conntrack=Conntrack(protocols))
 
 
+def card(device_id, steering, sample=HEALTHY):
+    return hosts.nic(sample, vendor_id=0x15B3, device_id=device_id, params={"flow_steering_mode": steering})
+
+
+def two_pfs(lag_state="disabled", **changes):
+    vfs = (Vf(0, "0000:03:01.2", representor="pf1vf0"),)
+    sample = hosts.nic(hosts.link(HEALTHY, "pf1vf0"), lag_state=lag_state, **changes)
+    return hosts.nic(sample, hosts.PF1, eswitch=Eswitch("switchdev"), vfs=vfs, lag_state=lag_state, **changes)
+
+
+CONNECTX_5, CONNECTX_6_DX = 0x1017, 0x101D
 FROM_TEXT = [
     (ovs("2,userspace(pid=1,controller(reason=1))"), "controller-action", "userspace(controller"),
     (ovs("userspace(pid=1,sFlow(vid=0),actions),2"), "unsupported-action", "sFlow"),
@@ -116,6 +132,17 @@ FROM_TEXT = [
     (tc("set(tcp(dst=80)),ct,recirc(0x1)"), "rewrite-before-ct", "set(tcp("),
     (tc("set(eth(src=52:54:00:00:00:01)),drop"), "nic-action", "drop"),
     (tc("check_pkt_len(size=9,gt(check_pkt_len(size=99,gt(2),le(3))),le(2))"), "nic-action", "check_pkt_len"),
+    (tc("set(udp(dst=1)),2,set(udp(dst=2)),3"), "nic-rewrite", "udp(dst=...) is set twice"),
+    (tc("set(ipv6(dst=1::1/f0f::)),2"), "nic-rewrite", "scattered"),
+    (tc("pop_vlan,push_vlan(vid=6,pcp=3),2", TAGGED), "vlan-action", "priority"),
+    (tc("pop_vlan,push_vlan(vid=6,pcp=0),2", TAGGED.replace("8100", "88a8")), "vlan-action", "802.1ad"),
+    (tc("push_vlan(vid=6),2,pop_vlan,3,push_vlan(vid=7),4"), "vlan-action", "3 pushes"),
+    (tc("meter(1),2"), "meter", "ConnectX-6 Dx"),
+    (tc(LENGTH_CHECK), "length-check", "check_pkt_len"),
+    (tc(match=proto(1, "icmp(type=8)")), "nic-match", "icmp(type=8)"),
+    (tc(match=f"ct_state(+new+trk),{IP}"), "ct-state-new", "6.3"),
+    (tc(f"{VXLAN},vxlan_sys_4789"), "duplicate-output", "vxlan_sys_4789"),
+    (tc(match="tunnel(dst=10.0.0.1,geneve({class=0x1,type=0,len=8,0x1}))"), "tunnel-match", "geneve"),
     (tc(match=f"ct_state(0x24/0x24),{IP}"), "ct-state", "+rel"),
     (tc(skip_hw=True, handle=1), "tc-policy", "skip_hw"),
     (offloaded(orphaned=True), "orphaned-filter", "pf0vf0"),
@@ -150,14 +177,28 @@ FROM_HOST = [
     (ovs("ct,recirc(0x1)"), hosts.kernel(HEALTHY, options={}), "recirc-unsupported", "NET_TC_SKB_EXT"),
     (ovs("meter(1),2"), hosts.switch(HEALTHY, version="2.17.9"), "ovs-too-old", "meter"),
     (leaking(VXLAN), hosts.route(HEALTHY, neighbour="failed"), "tunnel-neighbour", "failed"),
-    (leaking("ct,2", proto(17)), connections(udp=Connections(3, 0, 3, 3)), "ct-one-way-udp", "3 udp"),
+    (leaking("ct,2", proto(17)), HEALTHY, "ct-one-way-udp", "commits no connection"),
+    (leaking("ct(commit),2"), connections(OLD_KERNEL, udp=Connections(5, 2, 5, 5, 2)), "ct-one-way-udp", "3 udp"),
+    (leaking("ct(commit),2", proto(17)), connections(udp=Connections(3, 0, 3, 3)), "ct-entry-missing", "0 of 3"),
+    (leaking("ct,recirc(0x1)"), connections(OLD_KERNEL, udp=Connections(3, 2, 2, 2, 2)), "ct-entry-missing", "2 of 3"),
+    (leaking("pf1vf0", DECAP, in_port="vxlan_sys_4789"), two_pfs(), "other-uplink", "through p0"),
+    (tc("pf0vf1,pf1vf0", DECAP, in_port="vxlan_sys_4789"), two_pfs(), "other-uplink", "pf1vf0"),
+    (tc("p0", DECAP, in_port="vxlan_sys_4789"), HEALTHY, "hairpin", "p0"),
+    (tc("pop_vlan,p0", TAGGED), card(CONNECTX_5, "smfs"), "vlan-pop-steering", "ConnectX-5"),
+    (ovs("push_mpls(label=1),2"), HEALTHY, "kernel-module", "CONFIG_NET_ACT_MPLS"),
+    (ovs(), hosts.kernel(HEALTHY, options={"NET_ACT_MIRRED": "y"}), "kernel-module", "cls_flower"),
+    (ovs("pop_vlan,2"), hosts.kernel(HEALTHY, tc_modules=("act_ct",)), "kernel-module", "act_vlan, which did not"),
+    (ovs("meter(1),2"), HEALTHY, "meter", "no police action"),
+    (tc("ct_clear,2"), hosts.kernel(HEALTHY, options={"MLX5_CLS_ACT": "y"}), "ct-unavailable", "ct_clear"),
+    (tc("set(udp(dst=9)),p0,pf0vf1"), HEALTHY, "mirror-limit", "both"),
     (leaking("ct,2", proto(6)), connections(tcp=Connections(9, 4, 0, 5)), "ct-handshake", "5 tcp"),
     (tc("br-acme"), HEALTHY, "internal-port", "br-acme"),
     (tc("br-acme", in_port="p0"), HEALTHY, "host-traffic", "p0"),
 ]
 OVS_LOG = "2026-01-01T00:00:00.000Z|00009|netdev_offload_tc(handler3)|DBG|"
 FROM_MESSAGES = [
-    (tc(match=proto(1, "icmp(type=8)")), "mlx5_core: Match on Flex protocols for ICMP is not supported", "nic-match"),
+    (tc(match="eth_type(0x0800),ipv4(ttl=9)"), "mlx5_core: Matching on TTL is not supported", "nic-match"),
+    (ovs("pop_vlan,2"), "netlink_extack: msg=Failed to load TC action module", "kernel-module"),
     (tc("push_vlan(vid=5),2"), "netlink_extack: msg=mlx5_core: firmware vlan actions is not supported", "vlan-action"),
     (
         tc("2,pop_vlan,3"),
@@ -228,12 +269,23 @@ def test_a_message_confirms_what_a_name_suggests():
         (ovs(match=WILDCARDS), None),
         (ovs(match=DECAP.replace("+key", "-df-csum+key")), None),
         (ovs("meter(1),2"), None),
-        (ovs("meter(1),2"), HEALTHY),
+        (tc("meter(1),pf0vf1"), card(CONNECTX_6_DX, "smfs")),
+        (tc(LENGTH_CHECK), card(CONNECTX_6_DX, "smfs")),
+        (tc("pop_vlan,p0", TAGGED), card(CONNECTX_6_DX, "smfs")),
+        (tc("pop_vlan,p0", TAGGED), card(CONNECTX_5, "dmfs")),
+        (tc("pop_vlan,pf0vf0", TAGGED, in_port="p0"), card(CONNECTX_5, "smfs")),
+        (tc("pop_vlan,push_vlan(vid=6,pcp=0),p0", TAGGED), card(CONNECTX_5, "smfs")),
+        (tc("pf1vf0"), two_pfs()),
+        (tc("pf1vf0", in_port="p0"), two_pfs("active")),
+        (tc("p1"), two_pfs(params={"esw_multiport": True})),
+        (tc("set(eth(src=00:00:00:00:00:01/ff:00:00:00:00:ff)),2"), None),
+        (tc("set(udp(dst=1)),2,ct,set(udp(dst=2)),3"), HEALTHY),
+        (ovs("push_mpls(label=1),2"), hosts.kernel(HEALTHY, tc_modules=("act_mpls",))),
         (ovs("ct,recirc(0x1)"), HEALTHY),
         (tc(VXLAN), HEALTHY),
         (tc(f"{VXLAN},{VXLAN.replace('0x7', '0x8')}", DECAP, in_port="vxlan_sys_4789"), None),
         (tc("set(ipv4(tos=0x20/0xfc,dst=10.0.0.0/255.255.0.0)),2", proto(6)), None),
-        (tc(match=f"ct_state(-rel-inv+new+trk),{IP}"), None),
+        (tc(match=f"ct_state(-rel-inv+new+trk),{IP}"), HEALTHY),
         (tc("set(tcp(dst=80)),ct,recirc(0x1)"), HEALTHY),
         (tc(), eswitch("switchdev", "link")),
         (tc(actions=None, match=None), HEALTHY),
@@ -262,7 +314,7 @@ def test_a_multicast_stream_to_one_port_is_no_flood():
 @pytest.mark.parametrize(
     ("flow", "refusing", "accepting"),
     [
-        (ovs("meter(1),2"), "2.17.9", "3.0"),
+        (ovs(LENGTH_CHECK), "2.17.9", "3.0"),
         (ovs(match=proto(1, "icmp(type=8)")), "2.15", "2.16"),
         (ovs(match=f"ct_state(+rpl+trk),{IP}"), "2.13.0", "2.13.11"),
         (ovs("ct,recirc(0x1)"), "2.9", "2.13"),
@@ -277,6 +329,46 @@ def test_a_multicast_stream_to_one_port_is_no_flood():
 def test_refusals_by_version(flow, refusing, accepting):
     found = [cause(flow, HEALTHY, version=version) for version in (refusing, accepting)]
     assert [each.confidence for each in found] == ["certain", "unknown"]
+
+
+@pytest.mark.parametrize(
+    ("flow", "name", "refusing", "accepting"),
+    [
+        (tc("ct(commit)"), "nic-action", "6.3", "6.4"),
+        (tc("set(tcp(dst=80)),ct,recirc(0x1)"), "rewrite-before-ct", "6.3", "6.4"),
+        (tc("ct(commit),set(tcp(dst=80)),pf0vf1"), "rewrite-before-ct", "6.3", "6.4"),
+        (tc("ct(commit),ct(commit,zone=2),pf0vf1"), "nic-action", "6.3", "6.4"),
+        (tc(match=f"ct_state(+new+trk),{IP}"), "ct-state-new", "6.2", "6.3"),
+        (tc(match=f"ct_state(-inv+est+trk),{IP}"), "ct-state", "5.10", "5.15"),
+        (tc("pf0vf1,set(udp(dst=9)),pf0vf1"), "duplicate-output", "6.1", "6.12"),
+        (tc("meter(1),pf0vf1"), "meter", "5.15", "6.0"),
+        (tc(LENGTH_CHECK), "length-check", "6.1", "6.2"),
+    ],
+)
+def test_the_age_of_a_driver_is_only_a_likely_cause(flow, name, refusing, accepting):
+    old, new = (card(CONNECTX_6_DX, "smfs", hosts.kernel(HEALTHY, release=each)) for each in (refusing, accepting))
+    assert (cause(flow, old).id, cause(flow, old).confidence, cause(flow, new).id) == (name, "likely", "unknown")
+
+
+@pytest.mark.parametrize(
+    ("flow", "seen", "unseen"),
+    [
+        (tc("pf1vf0", in_port="p0"), two_pfs(), two_pfs(None)),
+        (tc("pf0vf0"), HEALTHY, hosts.kernel(HEALTHY, release="5.10.0")),
+        (tc(LENGTH_CHECK), card(CONNECTX_6_DX, "dmfs"), card(CONNECTX_5, "smfs")),
+        (tc("pop_vlan,p0", TAGGED), card(CONNECTX_5, "smfs"), card(0x101B, "smfs")),
+        (tc(match=proto(132, "sctp(dst=9)")), HEALTHY, hosts.nic(HEALTHY, driver="nfp")),
+        (tc(match=DECAP.replace("+key", "-df-csum+key")), HEALTHY, OLD_KERNEL),
+    ],
+)
+def test_a_cause_is_certain_only_by_what_was_seen(flow, seen, unseen):
+    sure, unsure = cause(flow, seen), cause(flow, unseen)
+    assert (sure.confidence, unsure.confidence, unsure.id) == ("certain", "likely", sure.id)
+
+
+def test_unreplied_connections_in_the_nic_are_counted_apart():
+    lines = [f"ipv4 2 udp 17 src=a {marks} zone=1" for marks in ("[UNREPLIED] [HW_OFFLOAD]", "[UNREPLIED]", "")]
+    assert count_connections(map(parse_entry, lines)) == {"udp": Connections(3, 1, 2, 3, 1)}
 
 
 def test_a_flow_without_a_marker_gets_only_a_cause_that_always_holds():
