@@ -82,7 +82,8 @@ def in_software(subject: Subject, survey: Survey) -> Cause:
         clues = [Clue("meter", "meter(...) has no police action in tc", "likely", "ovs")]
     if not clues and subject.layer == "ovs":
         # Why it missed tc is not shown, but the NIC would not have taken it either.
-        clues = [clue._replace(confidence="likely") for clue in _nic_refusals(subject) if subject.policy is None]
+        lasting = (each for each in _nic_refusals(subject) if each.confidence == "certain" or each.id in _ON_ANY_NIC)
+        clues = [clue._replace(confidence="likely") for clue in lasting if subject.policy is None]
         clues = [*clues[:1], _unexplained(subject, survey)]
     return _conclude(subject, clues or [_unexplained(subject, survey)])
 

@@ -279,7 +279,7 @@ def test_a_message_confirms_what_a_name_suggests():
         (tc("pf1vf0", in_port="p0"), two_pfs("active")),
         (tc("p1"), two_pfs(params={"esw_multiport": True})),
         (tc("set(eth(src=00:00:00:00:00:01/ff:00:00:00:00:ff)),2"), None),
-        (tc("set(udp(dst=1)),2,ct,set(udp(dst=2)),3"), HEALTHY),
+        (tc("set(udp(dst=1)),pf0vf1,ct,set(udp(dst=2)),p0"), HEALTHY),
         (ovs("push_mpls(label=1),2"), hosts.kernel(HEALTHY, tc_modules=("act_mpls",))),
         (ovs("ct,recirc(0x1)"), HEALTHY),
         (tc(VXLAN), HEALTHY),
