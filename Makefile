@@ -9,13 +9,15 @@ PACKAGES := python3 python3-venv ca-certificates gcc libc6-dev
 LAB_TESTS ?= tests/lab
 export INHW_LAB_CACHE
 
-.PHONY: demo test lint test-unit test-lab bench deb packages
+.PHONY: demo test test-all lint test-unit test-lab test-rest bench deb packages
 .NOTPARALLEL:
 
 demo: packages
-	tests/lab/run tests/lab/demo.sh
+	tests/lab/run --loop tests/lab/demo.sh
 
 test: lint test-unit test-lab
+
+test-all: test test-rest
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -26,12 +28,14 @@ lint: .venv/installed
 test-unit: .venv/installed
 	$(BIN)/pytest -q tests/unit
 
-# The lean kernel compiles at the lowest priority while the tests on Debian's kernel run.
-# Its own tests come last, and wait for it or report why it failed.
-test-lab: .venv/installed
-	tests/lab/build image card
+# One lab test of each capability is marked `core`. The lean kernel compiles at the lowest priority while the tests on
+# Debian's kernels run. Its own tests come last, and wait for it or report why it failed.
+test-lab: MARKS = core
+test-rest: MARKS = not core
+test-lab test-rest: .venv/installed
+	tests/lab/build image firmware 6.1
 	$(SUDO) setpriv --pdeathsig TERM tests/lab/build lean > /dev/null 2>&1 & \
-	$(SUDO) $(BIN)/python -B -m pytest -v -p no:cacheprovider --durations=15 $(LAB_TESTS)
+	$(SUDO) $(BIN)/python -B -m pytest -v -p no:cacheprovider --durations=15 -m '$(MARKS)' $(LAB_TESTS)
 
 # Each exits 1 when it misses a target. docs/performance.md has the method.
 bench: .venv/installed

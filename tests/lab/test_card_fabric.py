@@ -59,12 +59,16 @@ def test_both_ends_of_a_tunnel_run_in_hardware(fabric, kind, prefix):
     assert_tunnel_in_hardware(fabric, kind)
 
 
-@pytest.mark.parametrize("kind", ["gre", "geneve", "vxlan"])
-def test_the_kernel_understands_the_cards_headers(fabric, kind):
-    with fabric[1].firmware(fail="SET_FLOW_TABLE_ENTRY:all"):
-        on_both(fabric, tunnel(kind))
-        assert_pings_in_hardware(fabric[0], "192.0.2.2", (fabric[0], "pf0vf0"), (fabric[0], DEVICES[kind]))
-        assert counts(fabric[1], DEVICES[kind])[0] == 0
+def test_the_kernel_understands_the_cards_headers(fabric):
+    policy = "ovs-vsctl set open_vswitch . other_config:tc-policy={}; systemctl restart ovs-vswitchd"
+    fabric[1].sh(policy.format("skip_hw"))
+    try:
+        for kind, device in DEVICES.items():
+            on_both(fabric, tunnel(kind))
+            assert_pings_in_hardware(fabric[0], "192.0.2.2", (fabric[0], "pf0vf0"), (fabric[0], device))
+            assert counts(fabric[1], device)[0] == 0
+    finally:
+        fabric[1].sh(policy.format("none"))
 
 
 def test_a_rule_without_its_neighbour_stays_in_hw_and_counts_nothing(fabric):

@@ -1,5 +1,6 @@
 """The lab keeps its own promises."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -39,6 +40,15 @@ def test_run_relays_a_script_on_two_fresh_hosts(labs, tmp_path):
         *("piped", "hv2", "status 5", "two words", "refused"),
     ]
     assert [line for line in result.stderr.splitlines() if not line.startswith("lab: ")] == ["to stderr", "from hv2"]
+
+
+def test_the_demo_shows_a_tunnel_in_hardware_and_a_flow_on_the_cpu(labs):
+    labs.take_turn()
+    command = [sys.executable, RUN, "--loop", "--timeout", "300", RUN.with_name("demo.sh")]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "driver: mlx5_core" in result.stdout and "sample" in result.stdout
+    assert [int(count) > 100 for count in re.findall(r"the tunnel: +(\d+) packets", result.stdout)] == [True, True]
 
 
 @pytest.mark.core

@@ -12,6 +12,7 @@ from tests.lab import twin_rig as twin
 from tests.lab.vm_checks import (
     assert_offloaded,
     assert_returned,
+    completed_migrations,
     outputs,
     vf_mac,
     wait_for_hardware,
@@ -46,6 +47,7 @@ def rig(booted, request):
         print(booted.diagnostics())
 
 
+@pytest.mark.core
 def test_a_plain_start_gives_the_guest_an_offloaded_vf(rig):
     assert_offloaded(rig)
     assert vf_mac(rig.here) == MAC
@@ -58,7 +60,7 @@ def test_a_plain_start_gives_the_guest_an_offloaded_vf(rig):
 
 def test_a_guest_that_unloads_its_driver_stays_reachable_and_both_keeps_to_its_vlan(rig):
     host, representor = rig.here, rig.representor[rig.here]
-    driver = "cd /sys/bus/pci/drivers/igbvf"
+    driver = "cd /sys/bus/pci/drivers/mlx5_core"
     rig.in_guest(f"{driver}; for vf in 0*; do echo $vf > /vf; echo $vf > unbind; done")
     wait(lambda: rig.delivered_to(host) == {representor, "vnet0"}, "delivery to both")
     rig.wait_for_answers()
@@ -97,6 +99,7 @@ def test_ctrl_c_leaves_the_guest_here_with_its_vf(rig):
     wait_for_metric(rig.here, 'inhw_migrations_total{result="cancelled"} 1.0')
 
 
+@pytest.mark.core
 def test_inhw_migrate_there(rig):
     result = rig.here.json(f"inhw migrate guest {rig.uri()} --unsafe --require-vf --json", timeout=SLOW)
     rig.moved()
@@ -136,10 +139,11 @@ def test_inhw_migrate_back_to_a_host_with_no_free_vf(rig):
 
 
 def test_virsh_migrate_there(rig):
+    before = completed_migrations(rig.here)
     rig.virsh_migrate()
     assert_offloaded(rig)
     assert "<hostdev" not in rig.here.sh("virsh dumpxml --inactive guest").out
-    wait_for_metric(rig.there, 'inhw_migrations_total{result="completed"} 2.0')
+    wait(lambda: completed_migrations(rig.there) == before + 1, "the migration to be counted", timeout=120)
 
 
 def test_virsh_migrate_back_with_both_services_killed_on_the_way(rig):

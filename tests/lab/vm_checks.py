@@ -48,6 +48,11 @@ def metrics(host):
     return host.sh("curl -s localhost:9947/metrics", check=False).out
 
 
+def completed_migrations(host):
+    found = re.search(r'^inhw_migrations_total{result="completed"} (\S+)', metrics(host), re.M)
+    return float(found[1]) if found else 0
+
+
 def wait_for_metric(host, line):
     wait(lambda: line in metrics(host), line, timeout=120)
 

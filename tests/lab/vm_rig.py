@@ -6,6 +6,7 @@ card's second port.
 
 import json
 import re
+import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -23,12 +24,12 @@ SLOW = 600
 BUILD_GUEST = """
 mkdir -p tree/{bin,dev,sys}
 cp /usr/bin/busybox tree/bin
-for program in sh cat mount ip nc reboot; do ln -s busybox tree/bin/$program; done
+for program in sh cat insmod mount ip nc reboot; do ln -s busybox tree/bin/$program; done
 install init tree
+mv mlx5_core.ko tree
 mknod tree/dev/console c 5 1
 mknod tree/dev/null c 1 3
 (cd tree; find . | busybox cpio -o -H newc) > initrd
-strip vmlinux
 """
 # The nested guest is slow, so its kernel skips what it can.
 ARGUMENTS = (
@@ -40,7 +41,7 @@ ARGUMENTS = (
 DOMAIN = f"""
 <domain type='{{type}}'>
   <name>guest</name>
-  <memory unit='MiB'>80</memory>
+  <memory unit='MiB'>96</memory>
   <os>
     <type arch='x86_64' machine='q35'>hvm</type>
     <kernel>/opt/nested/vmlinux</kernel><initrd>/opt/nested/initrd</initrd><cmdline>{ARGUMENTS}</cmdline>
@@ -111,14 +112,14 @@ tail -n 5 /var/log/libvirt/qemu/guest.log /tmp/guest.console /tmp/probe.log /tmp
 
 def build_guest():
     """Call it before the lab starts: it may have a kernel to compile."""
-    kernel = kernels.kernel("lean").image.with_name("vmlinux")
+    lean = kernels.files("lean")
 
     def build(directory):
-        for file in (kernel, LAB / "nested/init"):
-            (directory / file.name).write_bytes(file.read_bytes())
+        for file in (lean / "vmlinux", *lean.rglob("mlx5_core.ko"), LAB / "nested/init"):
+            shutil.copy(file, directory)
         step("making the nested guest", chroot(root(), directory, BUILD_GUEST), directory / "log")
 
-    return stage("nested-guest", digest(str(kernel), LAB / "nested/init", BUILD_GUEST), build)
+    return stage("nested-guest", digest(str(lean), LAB / "nested/init", BUILD_GUEST), build)
 
 
 def domain_xml(quick=False):

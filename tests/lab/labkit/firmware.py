@@ -1,21 +1,21 @@
 """Builds the firmware model, a library that adds the card to the root's QEMU."""
 
-import shlex
 import shutil
 from pathlib import Path
 
 from .cache import LAB, digest, stage, step
 from .debian import download
-from .root import SUITE, chroot, root
+from .root import PACKAGES, SUITE, chroot, root
 
 SOURCE = LAB / "firmware"
 
-# QEMU's headers, for the very version in the root, and the layout of the firmware's commands from Linux's.
+# QEMU's headers, and the layout of the firmware's commands from Linux's.
 UNPACK_HEADERS = r"""
-version=$(dpkg-query --admindir="$root/var/lib/dpkg" -Wf '${source:Version}' qemu-system-x86)
-(cd apt; apt source --download-only "qemu=$version")
+(cd apt; apt source --download-only qemu)
+sed -n '/^Version: /{s///p;q}' apt/qemu_*.dsc > version
 mkdir qemu mlx5
-xz -dc -T0 apt/qemu_*.orig.tar.xz | tar -x -C qemu --strip-components=1 --wildcards '*/include/*' '*/qapi/*' '*/scripts/qapi*'
+xz -dc -T0 apt/qemu_*.orig.tar.xz |
+    tar -x -C qemu --strip-components=1 --wildcards '*/include/*' '*/qapi/*' '*/scripts/qapi*'
 mkdir qapi
 python3 -B qemu/scripts/qapi-gen.py -b -o qapi qemu/qapi/qapi-schema.json
 touch config-poison.h
@@ -28,6 +28,10 @@ rm -r linux
 # Nothing is linked in: QEMU's executable exports every symbol that the device needs.
 COMPILE = r"""
 cd "$stage"
+if [[ $(dpkg-query -Wf '${source:Version}' qemu-system-x86) != $(< "../$headers/version") ]]; then
+    echo "Debian's QEMU has changed since the root was built. Delete the lab's cache."
+    exit 1
+fi
 gcc -std=gnu11 -O2 -g -Wall -Werror -fno-strict-aliasing -fwrapv -fPIC -shared -D_GNU_SOURCE -Isource \
     $(printf -- "-isystem ../$headers/%s " . mlx5 qemu/include qemu/host/include/{x86_64,generic} \
         glib/usr/{include/glib-2.0,lib/x86_64-linux-gnu/glib-2.0/include}) \
@@ -37,13 +41,12 @@ rm -r source
 
 
 def library() -> Path:
-    tree = root()
-
     def unpack(directory: Path) -> None:
-        script = f"root={shlex.quote(str(tree))}{UNPACK_HEADERS}"
-        download("unpacking the headers of QEMU and Linux", SUITE, directory, script, sources=True)
+        download("unpacking the headers of QEMU and Linux", SUITE, directory, UNPACK_HEADERS, sources=True)
 
-    headers = stage("headers", digest(str(tree), UNPACK_HEADERS), unpack)
+    # They have the root's inputs, so the two are built side by side and from the same archive.
+    headers = stage("headers", digest(SUITE, PACKAGES, UNPACK_HEADERS), unpack)
+    tree = root()
 
     def build(directory: Path) -> None:
         shutil.copytree(SOURCE, directory / "source")
