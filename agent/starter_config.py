@@ -62,7 +62,7 @@ def _bond_of(nic: Nic, inventory: Inventory) -> str | None:
 
 
 def _nic_lines(nic: Nic, bridge: str, bonded: bool) -> Iterator[str]:
-    mode = nic.eswitch.mode if nic.eswitch else "unknown"
+    mode = nic.eswitch.mode if nic.eswitch else "legacy"  # a usable port's eswitch is missing only until it has VFs
     count = len(nic.vfs) or min(USUAL_VFS, nic.total_vfs)
     yield from ("", f"# {nic.uplink}: {cards.model(nic) or nic.driver}, now in {mode} mode with {len(nic.vfs)} VFs")
     yield from ("[[nic]]", f'device = "{nic.pci}"')

@@ -7,9 +7,11 @@ from agent.terminal import table
 from ovs_flows.changes import is_ours
 from ovs_flows.model import TUNNEL_TYPES, Switch
 from switchdev import cards
+from switchdev.mlx5 import STEERING
 from switchdev.model import Inventory, Nic, Vf
 
 Document = dict[str, Any]
+LAG_WORDS = {"active": "LAG active", "roce": "LAG for RoCE only"}
 
 
 def status_json(
@@ -49,9 +51,10 @@ def _nic(
         "mtu": uplink and uplink.mtu,
         "addresses": uplink.addresses if uplink else (),
         "eswitch_mode": nic.eswitch and nic.eswitch.mode,
+        "eswitch_hidden": nic.eswitch_hidden,
         "encap_mode": nic.eswitch and nic.eswitch.encap_mode,
         "inline_mode": nic.eswitch and nic.eswitch.inline_mode,
-        "steering_mode": nic.params.get("flow_steering_mode"),
+        "steering_mode": nic.params.get(STEERING),
         "hw_tc_offload": nic.tc_offload,
         "lag": nic.lag_state,
         "total_vfs": nic.total_vfs,
@@ -126,11 +129,11 @@ def status_lines(status: Document) -> Iterator[str]:
 def _nic_lines(nic: Document) -> list[str]:
     facts = [
         nic["model"] or nic["driver"],
-        nic["eswitch_mode"] or "no eswitch",
+        nic["eswitch_mode"] or ("no eswitch shows until there are VFs" if nic["eswitch_hidden"] else "no eswitch"),
         f"hw-tc-offload {nic['hw_tc_offload']}",
     ]
     facts += [f"{len(nic['vfs'])} of {nic['total_vfs']} VFs", "link up" if nic["carrier"] else "link down"]
-    facts += ["LAG active"] * (nic["lag"] == "active") + [a for a in nic["addresses"] if not a.startswith("fe80:")]
+    facts += [LAG_WORDS.get(nic["lag"]), *(a for a in nic["addresses"] if not a.startswith("fe80:"))]
     columns = ("index", "pci", "mac", "driver", "netdev", "representor", "bridge")
     rows = [
         [*(vf[column] for column in columns), vf["vlan"] or _cell(vf["trunks"]), vf["vm"] or vf["in_use"]]

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from agent.bringup.fit import fit
 from agent.bringup.machine import Machine
+from agent.bringup.mode_change import without_promises
 from agent.bringup.observe import Observed
 from agent.bringup.planner import Plan, draw_up
 from agent.bringup.run import FAULTS, Run, StepFailed
@@ -32,6 +33,8 @@ def converge(config: Config, host: Observed, plan: Plan, machine: Machine, on_do
         run.perform(plan.nics)
         if whole:
             run.perform(draw_up(config, run.look(whole)).rest if plan.nics else plan.rest)
+        run.record(without_promises(run.host.journal))
+        run.perform(plan.vfs)
         left = draw_up(config, run.look(whole)).steps if plan.steps else []
         if whole:
             _finish(run, config, matches=not left)

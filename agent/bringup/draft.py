@@ -1,6 +1,6 @@
 """A plan being written, and the host as it will be once the steps so far are taken."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,6 +9,7 @@ from agent.bringup.settings import ABSENT, Kind, State, current
 from agent.bringup.steps import Step, target_of
 from agent.bringup.wanted import Wanted
 from store.journal import Key, Value
+from switchdev.model import Nic
 
 
 class Draft:
@@ -36,8 +37,14 @@ class Draft:
     def is_remade(self, key: Key) -> bool:
         return any(covers(key) for covers in self._remade)
 
-    def each(self, kind: Kind) -> Iterator[tuple[Key, Value]]:
-        return ((key, value) for key, value in self.wanted.items() if key.kind == kind)
+    def differs(self, key: Key) -> bool:
+        return key in self.wanted and self.wanted[key] != self.value(key)
+
+    def each(self, kind: Kind, nics: Sequence[Nic] | None = None) -> Iterator[tuple[Key, Value]]:
+        """The wanted settings of one kind: all, or those of some NICs."""
+        for key, value in self.wanted.items():
+            if key.kind == kind and (nics is None or any(nic.pci == key.pci for nic in nics)):
+                yield key, value
 
     def set(self, key: Key, after: State, **traits: Any) -> bool:
         """Add a step unless the setting will have that value anyway. `traits` are Step's optional fields."""

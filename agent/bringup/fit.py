@@ -10,6 +10,7 @@ from store.config.values import OFFLOADED_BOND_MODES, PCI_ADDRESS, suggest
 from store.errors import ConfigError
 from switchdev import cards
 from switchdev.errors import HostError
+from switchdev.mlx5 import MULTIPORT, STEERING
 from switchdev.model import Nic
 
 
@@ -33,6 +34,10 @@ def find_nic(host: Observed, device: str) -> Nic | None:
     return by_pci.get(device if device in host.inventory.link else host.journal.aliases.get(device, device))
 
 
+def has_encap_mode(nic: Nic) -> bool:
+    return nic.eswitch_hidden or (nic.eswitch is not None and nic.eswitch.encap_mode is not None)
+
+
 def misfit(config: Config, problems: list[Problem]) -> ConfigError:
     return ConfigError([f"{config.source}: {where}: {text}" for where, text in problems])
 
@@ -51,10 +56,11 @@ def fit(config: Config, host: Observed) -> Fit:
         problems += ((f"bond[{index}].{key}", text) for key, text in _bond_problems(host, bond, members, nics))
     members_at = ((f"bond[{n}].members", nic.pci) for n, (_, members) in enumerate(bonds) for nic in members)
     problems += repeats(members_at, "A port can be in one bond only.")
-    problems += _name_problems(config, host)
+    fitted = Fit(config, nics, bonds)
+    problems += [*_multiport_problems(fitted, host), *_name_problems(config, host)]
     if problems:
         raise misfit(config, problems)
-    return Fit(config, nics, bonds)
+    return fitted
 
 
 def _no_such_device(host: Observed, device: str) -> str:
@@ -64,7 +70,7 @@ def _no_such_device(host: Observed, device: str) -> str:
             return f"{device} is a VF or a representor. Name its PF, {nic.pci}."
     if device in host.inventory.link:
         return f"{device} is not a PCI NIC's port. `inhw init` lists those that inhw can use."
-    usable = [nic for nic in nics if nic.eswitch]
+    usable = [nic for nic in nics if nic.may_have_eswitch]
     names = [nic.pci if PCI_ADDRESS.fullmatch(device) else nic.uplink or nic.pci for nic in usable]
     listing = f"Those with an eswitch are {', '.join(names)}." if names else "No NIC here has an eswitch."
     return f"this host has no Ethernet device {device}. {suggest(device, names, listing)}"
@@ -79,14 +85,12 @@ def _nic_problems(host: Observed, wanted: NicConfig, nic: Nic) -> Iterator[Probl
     if wanted.vfs > nic.total_vfs:
         asked = f"{nic.pci}: {wanted.vfs} VFs requested, but the firmware allows {nic.total_vfs}"
         yield "vfs", f"{asked}. Lower vfs, or raise the limit (NUM_OF_VFS in mlxconfig) and reboot."
-    offered = {
-        "steering_mode": nic.params.get("flow_steering_mode"),
-        "encap_mode": nic.eswitch and nic.eswitch.encap_mode,
-    }
-    for key, value in offered.items():
-        if getattr(wanted, key) and value is None:
+    for key, offered in (("steering_mode", STEERING in nic.params), ("encap_mode", has_encap_mode(nic))):
+        if getattr(wanted, key) and not offered:
             yield key, f"{nic.pci}: its driver, {nic.driver}, has no such setting. Remove {key}."
     for name, given in wanted.params.items():
+        if name not in nic.params and nic.params_error:
+            raise HostError(f"{nic.pci}: can't tell whether it has {name}: {nic.params_error}. See: devlink dev param")
         if name not in nic.params:
             hint = suggest(name, nic.params, f"See: devlink dev param show pci/{nic.pci}")
             yield f"params.{name}", f"{nic.pci} has no such run-time parameter. {hint}"
@@ -105,8 +109,7 @@ def _bond_problems(
             yield "members", f"{device} has no [[nic]]. Add one: every port of a bond must be in switchdev mode."
         elif wanted.address or wanted.uplink_bridge or wanted.mtu:
             yield "members", f"{device} has its own address, uplink_bridge or mtu. Move them to the bond."
-    cards_of = {nic.switch_id or nic.pci[:-2] for nic in members}
-    if len(cards_of) > 1:
+    if not all(nic.shares_card(members[0]) for nic in members):
         yield "members", "they are on different cards, and a bond across cards is not offloaded. Bond one card's ports."
     if (link := host.inventory.link.get(bond.name)) is None:
         return
@@ -123,6 +126,21 @@ def _bond_problems(
     elif (bond.external or not ours) and link.bond_mode not in ((bond.mode,) if bond.mode else OFFLOADED_BOND_MODES):
         needed = bond.mode or f"one that the NIC can offload ({', '.join(OFFLOADED_BOND_MODES)})"
         yield "mode", f"another tool built {bond.name} in mode {link.bond_mode}. Change it there to {needed}."
+
+
+def _multiport_problems(fitted: Fit, host: Observed) -> Iterator[Problem]:
+    configured = {nic.pci: wanted for wanted, nic in fitted.nics}
+    for wanted, nic in fitted.nics:
+        if wanted.params.get(MULTIPORT) is not True or MULTIPORT not in nic.params:
+            continue
+        where = f"nic[{fitted.config.nics.index(wanted)}].params.{MULTIPORT}"
+        if fitted.bond_of(nic):
+            yield where, "a card can't have both a multiport eswitch and a bond. Remove one."
+        for port in filter(nic.shares_card, host.inventory.nics):
+            if port.pci not in configured:
+                yield where, f"it needs every port of the card in switchdev mode. Add a [[nic]] for {port.pci}."
+            elif configured[port.pci].params.get(MULTIPORT) is False:
+                yield where, f"it holds for the whole card, but is false for {port.pci}. Give it once."
 
 
 def _name_problems(config: Config, host: Observed) -> Iterator[Problem]:

@@ -5,7 +5,9 @@ from collections.abc import Iterator, Sequence
 from agent.bringup.observe import Observed
 from agent.bringup.settings import Kind, link_of
 from agent.bringup.steps import Step
+from ovs_flows.model import DATAPATH
 from switchdev import routes, usage
+from switchdev.model import Link
 
 
 def objections(steps: Sequence[Step], host: Observed) -> list[str]:
@@ -34,6 +36,16 @@ def _stranded(steps: Sequence[Step], host: Observed) -> Iterator[str]:
             continue
         addresses = [] if step.kind == Kind.ADDRESS else usage.routable_addresses(link)
         losses = [f"address {address}" for address in addresses if (link.name, address) not in moved]
+        if step.kind == Kind.ESWITCH_MODE:
+            losses += _lost_with_device(link, steps, host)
         for loss in (*losses, *(f"route {route}" for route in routes.gateway_routes(link))):
             found.setdefault(f"{link.name} has {loss}, which would stop working", step)
     return (f"{loss}. Step: {step.description}" for loss, step in found.items())
+
+
+def _lost_with_device(link: Link, steps: Sequence[Step], host: Observed) -> Iterator[str]:
+    """What an uplink that is replaced takes along. Open vSwitch finds a port again by its name."""
+    yield from (f"{upper.name} on top of it" for upper in host.inventory.links if upper.lower == link.name)
+    planned = any(step.kind in (Kind.BOND_MEMBER, Kind.BOND_WAIT) and step.key.pci == link.pci for step in steps)
+    if link.master not in (None, DATAPATH) and not planned:
+        yield f"a place in {link.master}"

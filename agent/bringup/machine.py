@@ -3,17 +3,19 @@
 import errno
 import time
 from collections.abc import Callable, Container, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from typing import TypeVar
 
 from agent.bringup.observe import Observed, observe_host
-from agent.bringup.settings import ESWITCH_FIELDS, Kind, State, link_of, nic_of, vf_of
+from agent.bringup.settings import ESWITCH_FIELDS, QUEUE_FIELDS, Kind, State, link_of, nic_of, vf_of
 from offload_checks.tc import sweep
 from ovs_flows import changes, service
 from ovs_flows.changes import BridgeSpec, Changes, PortSpec
 from ovs_flows.model import DATAPATH
 from store import journal
 from store.journal import Journal, Key
-from switchdev import eswitch, ethtool, inventory, links, pci, udev
+from switchdev import eswitch, ethtool, inventory, links, mlx5, pci, udev
 from switchdev.errors import HostError
 from switchdev.model import Link, Nic
 
@@ -23,6 +25,8 @@ T = TypeVar("T")
 BUSY_SECONDS = 20
 # Without debugfs nothing shows that the LAG has formed, and binding a VF too soon stops it for good.
 BLIND_LAG_SECONDS = 3
+# A VF's driver spends most of its probe waiting for the firmware, which serves several functions at once.
+VFS_AT_ONCE = 8
 MAKES_DEVICES = (Kind.VF_COUNT, Kind.ESWITCH_MODE, Kind.VF_DRIVER, Kind.BOND)
 
 
@@ -44,6 +48,15 @@ class Machine:
 
     def sleep(self, seconds: float) -> None:
         time.sleep(seconds)
+
+    def side_by_side(self, writes: Sequence[Callable[[], None]]) -> None:
+        """After a failure or an interrupt no more are started, and those under way are waited for."""
+        pool = ThreadPoolExecutor(VFS_AT_ONCE)
+        try:
+            for future in [pool.submit(write) for write in writes]:
+                future.result()
+        finally:
+            pool.shutdown(cancel_futures=True)
 
     def commit(self, host: Observed, settings: Sequence[tuple[Key, State]]) -> None:
         """Write database settings, in one transaction."""
@@ -68,6 +81,8 @@ class Machine:
                 _announce_members(host, _needed(host.switch).port)
             case Kind.TC_SWEEP:
                 _sweep(host, key.item or "")
+            case Kind.LAG_WAIT if _needed(nic_of(host, key)).lag_state == "unsupported":
+                raise HostError(mlx5.NO_LAG.rstrip("."), errno.EOPNOTSUPP)
             case Kind.BOND_WAIT | Kind.LAG_WAIT:
                 pass
             case Kind.BOND if value:
@@ -95,6 +110,8 @@ def _write_link(host: Observed, link: Link, key: Key, value: State) -> None:
     match key.kind:
         case Kind.TC_OFFLOAD:
             ethtool.set_tc_offload(link.name, bool(value))
+        case kind if kind in QUEUE_FIELDS and isinstance(value, int):
+            ethtool.set_queues(link.name, QUEUE_FIELDS[kind], value)
         case Kind.MTU if isinstance(value, int):
             links.set_mtu(link, value)
         case Kind.LINK_UP:
@@ -120,12 +137,28 @@ def _write_nic(host: Observed, nic: Nic, key: Key, value: State) -> None:
             links.set_vf_mac(_needed(host.inventory.link.get(nic.uplink or "")), _needed(key.vf), str(value))
         case Kind.PARAM if isinstance(value, bool | int | str):
             eswitch.set_param(nic, key.item or "", value)
+        case Kind.ENCAP_MODE if nic.switchdev:
+            _set_encap_with_ports_down(host, nic, str(value))
         case _:
             _when_idle(lambda: eswitch.set_field(nic, ESWITCH_FIELDS[key.kind], str(value)))
 
 
+def _set_encap_with_ports_down(host: Observed, nic: Nic, mode: str) -> None:
+    """For Linux 5.10, which forgets what was set in legacy mode.
+
+    The driver replaces its slow-path table. Each port that is up has rules in the old one, which then stays in
+    the packets' way for good. The ports were made a moment ago, but a network manager may have raised them.
+    """
+    names = (nic.uplink, *(vf.representor for vf in nic.vfs))
+    with ExitStack() as raised_again:
+        for link in (link for link in host.inventory.links if link.name in names and link.up):
+            raised_again.callback(links.set_up, link, True)
+            links.set_up(link, False)
+        eswitch.set_field(nic, "encap_mode", mode)
+
+
 def _keep_switchdev(before: Nic, count: int) -> None:
-    """Kernels before about 6.0 fall back to legacy mode on the way through zero VFs."""
+    """Some drivers fall back to legacy mode on the way through zero VFs. The plan allows for an older mlx5 itself."""
     if before.switchdev and count:
         now = next((nic for nic in inventory.observe().nics if nic.pci == before.pci), None)
         if now and now.eswitch and not now.switchdev:

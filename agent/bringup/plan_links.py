@@ -20,7 +20,9 @@ Bonds = list[tuple[BondConfig, tuple[Nic, ...]]]
 def bonds_to_regroup(draft: Draft, fit: Fit) -> Bonds:
     """The bonds whose hardware LAG has to be formed. The card forms it only while every VF is unbound."""
     return [
-        (bond, members) for bond, members in fit.bonds if _is_changing(draft, bond, members) or not _lag(draft, members)
+        (bond, members)
+        for bond, members in fit.bonds
+        if _is_changing(draft, bond, members) or not (_lag(draft, members) or _lag_impossible(members))
     ]
 
 
@@ -78,8 +80,10 @@ def stuck_bonds(draft: Draft, regrouped: Bonds) -> Bonds:
     ]
 
 
-def plan_lag(draft: Draft, regrouped: Bonds) -> None:
-    for _, members in regrouped:
+def plan_lag(draft: Draft, fit: Fit, regrouped: Bonds) -> None:
+    for bond, members in fit.bonds:
+        if (bond, members) not in regrouped and not _lag_impossible(members):
+            continue
         key = Key(Kind.LAG_WAIT, members[0].pci)
         draft.remake(key.__eq__)
         # Without its LAG the host still forwards, on the CPU. Without bound VFs it would not forward at all.
@@ -120,6 +124,11 @@ def _is_changing(draft: Draft, bond: BondConfig, members: tuple[Nic, ...]) -> bo
 
 def _lag(draft: Draft, members: tuple[Nic, ...]) -> bool:
     return all(draft.value(Key(Kind.LAG_WAIT, nic.pci)) for nic in members)
+
+
+def _lag_impossible(members: tuple[Nic, ...]) -> bool:
+    """Then unbinding the VFs for another try would cut their traffic for nothing."""
+    return any(nic.lag_state == "unsupported" for nic in members)
 
 
 def _name(draft: Draft, key: Key) -> str | None:

@@ -8,8 +8,10 @@ from dataclasses import dataclass
 from agent.bringup import plan_links
 from agent.bringup.draft import Draft
 from agent.bringup.fit import Fit, fit
+from agent.bringup.mode_change import promised
 from agent.bringup.observe import Observed
-from agent.bringup.plan_eswitch import plan_binding, plan_eswitches, plan_unbinding, upheaval
+from agent.bringup.plan_drivers import plan_binding, plan_unbinding
+from agent.bringup.plan_eswitch import plan_eswitches, upheaval
 from agent.bringup.plan_switch import plan_switch
 from agent.bringup.settings import REPRESENTOR, Kind
 from agent.bringup.steps import Step
@@ -23,10 +25,12 @@ class Plan:
     nics: list[Step]
     # Ports go by name, and a representor has none until it exists. So `apply` plans the rest again after `nics`.
     rest: list[Step]
+    # Last, since each VF takes its driver about a second, and the host's own network needs none of them.
+    vfs: list[Step]
 
     @property
     def steps(self) -> list[Step]:
-        return [*self.nics, *self.rest]
+        return [*self.nics, *self.rest, *self.vfs]
 
 
 def plan(config: Config, host: Observed) -> list[Step]:
@@ -48,26 +52,33 @@ def draw_up(config: Config, host: Observed) -> Plan:
     if host.switch is None:
         plan_unbinding(draft, nics, unbound)
         plan_eswitches(draft, nics, chosen)
-        plan_binding(draft, [nic for nic in nics if fitted.bond_of(nic) is None], pooled)
-        return Plan(draft.take(), [])
+        # At boot no VF is bound, and none is bound here: the network is waiting.
+        in_service = [nic for nic in nics if fitted.bond_of(nic) is None and any(vf.driver for vf in nic.vfs)]
+        plan_binding(draft, in_service, pooled)
+        return Plan(draft.take(), [], [])
 
     bridges = {*host.switch.bridge, *(bridge.name for bridge in config.bridges)}
-    parting = plan_links.leaving_a_bond(draft)
+    # A LAG is the whole card's, so a port that the config has dropped must make way now, too.
+    leaving = plan_links.leaving_a_bond(draft)
+    parting = [nic for nic in host.inventory.nics if nic in leaving or upheaval(draft, nic).multiport]
     plan_unbinding(draft, [*nics, *(nic for nic in parting if nic not in nics)], unbound | {nic.pci for nic in parting})
     plan_links.plan_removals(draft)
     plan_eswitches(draft, nics, chosen)
     plan_links.plan_bonds(draft, regrouped, stuck)
-    plan_links.plan_devices(draft, lambda key: key.name not in bridges)
-    plan_links.plan_lag(draft, regrouped)
-    plan_binding(draft, nics, pooled)
+    plan_links.plan_devices(draft, lambda key: key.name not in bridges and key.role != REPRESENTOR)
+    plan_links.plan_lag(draft, fitted, regrouped)
     nic_steps = draft.take()
 
     plan_switch(draft, fitted, host.switch)
     plan_links.plan_devices(
         draft, lambda key: key.name in bridges and draft.value(Key(Kind.BRIDGE, name=key.name)) is not None
     )
+    plan_links.plan_devices(draft, lambda key: key.role == REPRESENTOR)
     _plan_dropped_nics(draft, fitted)
-    return Plan(nic_steps, draft.take())
+    rest = draft.take()
+
+    plan_binding(draft, nics, pooled)
+    return Plan(nic_steps, rest, draft.take())
 
 
 def _worth_restoring(host: Observed, kept: Wanted) -> Wanted:
@@ -87,7 +98,7 @@ def _worth_restoring(host: Observed, kept: Wanted) -> Wanted:
 
 def _plan_dropped_nics(draft: Draft, fitted: Fit) -> None:
     """Last, because a card refuses to leave switchdev mode while Open vSwitch has rules in it."""
-    dropped = {key.pci for key in draft.wanted} - {nic.pci for _, nic in fitted.nics}
+    dropped = {key.pci for key in (*draft.wanted, *promised(draft.host.journal))} - {nic.pci for _, nic in fitted.nics}
     nics = [nic for nic in draft.host.inventory.nics if nic.pci in dropped]
     plan_unbinding(draft, nics)
     plan_eswitches(draft, nics, steering_chosen=[nic.pci for nic in nics])

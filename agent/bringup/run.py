@@ -3,17 +3,19 @@
 import errno
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import groupby
 
 from agent.bringup.machine import Machine
 from agent.bringup.observe import Observed
-from agent.bringup.settings import ABSENT, CHORES, DATABASE_KINDS, Kind, current
+from agent.bringup.settings import ABSENT, CHORES, DATABASE_KINDS, ESWITCH_FIELDS, WAITS, Kind, current, nic_of
 from agent.bringup.steps import Step, target_of
-from agent.bringup.undo import collateral, inverse
+from agent.bringup.undo import collateral, inverse, journal_before
 from ovs_flows.changes import PortSpec
 from ovs_flows.errors import OvsError
 from store.errors import StoreError
-from store.journal import Change, Journal
+from store.journal import Journal
+from switchdev import cards
 from switchdev.errors import HostError
 
 FAULTS = (HostError, OvsError, StoreError)
@@ -22,9 +24,6 @@ POLL_SECONDS = 0.2
 APPEAR_SECONDS = 30
 READ_BACK_SECONDS: dict[str, float] = {Kind.VF_COUNT: 120, Kind.VF_DRIVER: 30, Kind.BOND_WAIT: 60, Kind.LAG_WAIT: 20}
 USUAL_READ_BACK_SECONDS = 2
-WAITS = (Kind.BOND_WAIT, Kind.LAG_WAIT)
-# Bridges and ports carry our mark instead. A VF's driver follows from other settings.
-UNJOURNALED = (Kind.BRIDGE, Kind.PORT, Kind.VF_DRIVER, *WAITS)
 
 
 class StepFailed(Exception):
@@ -96,13 +95,18 @@ class Run:
         if batch[0].kind == Kind.LAG_WAIT:
             self._machine.allow_for_lag(self.host, batch[0].key)
         self._await(
-            batch,
-            APPEAR_SECONDS,
-            lambda step: None if current(self.host, step.key) is not ABSENT else "its device did not appear",
+            batch, USUAL_READ_BACK_SECONDS if batch[0].kind in ESWITCH_FIELDS else APPEAR_SECONDS, self._absence
         )
         for step in self._write(batch, undoing=False):
             self.done.append(step)
             self._on_done(step)
+
+    def _absence(self, step: Step) -> str | None:
+        if current(self.host, step.key) is not ABSENT:
+            return None
+        # An eswitch that might have been hidden is known not to exist only now that there are VFs.
+        nic = nic_of(self.host, step.key) if step.kind in ESWITCH_FIELDS else None
+        return (nic and (nic.eswitch_error or cards.obstacle(nic))) or "its device did not appear"
 
     def _write(self, batch: list[Step], undoing: bool) -> list[Step]:
         """Write those steps that the host doesn't meet already, and read them back."""
@@ -111,22 +115,27 @@ class Run:
         if not needed:
             return []
         if not undoing:
-            self.record(self.host.journal.recording(_changes(needed)))
+            self.record(journal_before(self.host, needed))
             self._undo += [
                 *collateral(self.host, needed),
-                *(inverse(step) for step in needed if step.kind not in WAITS),
+                *(inverse(step) for step in needed if step.kind not in WAITS and not step.keeps),
             ]
         if needed[0].kind in DATABASE_KINDS:
             self._machine.commit(self.host, [(step.key, step.after) for step in needed])
+        elif needed[0].kind == Kind.VF_DRIVER:
+            self._machine.side_by_side([partial(self._write_one, step) for step in needed])
         else:
             for step in needed:
-                try:
-                    self._machine.write(self.host, step.key, step.after)
-                except HostError as error:
-                    raise StepFailed(step, str(error), error.errno) from error
+                self._write_one(step)
         self.look(needed[0].kind in DATABASE_KINDS)
         self._await(needed, READ_BACK_SECONDS.get(needed[0].kind, USUAL_READ_BACK_SECONDS), self._fault)
         return needed
+
+    def _write_one(self, step: Step) -> None:
+        try:
+            self._machine.write(self.host, step.key, step.after)
+        except HostError as error:
+            raise StepFailed(step, str(error), error.errno) from error
 
     def _fault(self, step: Step) -> str | None:
         value = current(self.host, step.key)
@@ -193,14 +202,10 @@ def _batches(steps: Sequence[Step]) -> Iterator[list[Step]]:
     def group(step: Step) -> object:
         if step.kind in DATABASE_KINDS:
             return "one transaction"
-        # Leaving and joining a bond again are two steps on one setting.
-        return step.key if step.optional or step.kind in CHORES else (step.kind, step.after is None)
+        # A parameter may be the whole card's, so that setting it on one port meets the other's step.
+        if step.optional or step.kind in (*CHORES, Kind.PARAM):
+            return step.key
+        # Leaving and joining a bond, or switchdev mode, are two steps on one setting.
+        return step.kind, step.after in (None, "legacy")
 
     return (list(batch) for _, batch in groupby(steps, group))
-
-
-def _changes(steps: list[Step]) -> Iterator[Change]:
-    plain = bool | int | str | None
-    for step in steps:
-        if step.kind not in UNJOURNALED and isinstance(step.before, plain) and isinstance(step.after, plain):
-            yield Change(step.key, step.before, (step.after,), survives_reboot=step.kind == Kind.OVS_OPTION)

@@ -21,6 +21,9 @@ class Kind(StrEnum):
     ENCAP_MODE = "encap-mode"
     INLINE_MODE = "inline-mode"
     TC_OFFLOAD = "tc-offload"
+    RX_RING = "rx-ring"
+    TX_RING = "tx-ring"
+    CHANNELS = "channels"
     MTU = "mtu"
     LINK_UP = "link-up"
     ADDRESS = "address"
@@ -47,14 +50,15 @@ ABSENT = Absent.ABSENT
 State = Value | BridgeSpec | PortSpec | Absent
 
 UPLINK, REPRESENTOR, VF_NETDEV = "uplink", "representor", "vf"
-STEERING = "flow_steering_mode"
 ESWITCH_FIELDS: dict[str, str] = {
     Kind.ESWITCH_MODE: "mode",
     Kind.ENCAP_MODE: "encap_mode",
     Kind.INLINE_MODE: "inline_mode",
 }
+QUEUE_FIELDS: dict[str, str] = {Kind.CHANNELS: "channels", Kind.RX_RING: "rx_ring", Kind.TX_RING: "tx_ring"}
 LINK_KINDS = (Kind.TC_OFFLOAD, Kind.MTU, Kind.LINK_UP, Kind.ADDRESS, Kind.BOND_MEMBER)
 DATABASE_KINDS = (Kind.OVS_OPTION, Kind.BRIDGE, Kind.PORT)
+WAITS = (Kind.BOND_WAIT, Kind.LAG_WAIT)
 # Work that follows a database change. It is not a state of the host, so the journal says whether it is owed.
 CHORES = (Kind.OVS_PURGE, Kind.OVS_RESTART, Kind.TC_SWEEP)
 
@@ -134,6 +138,11 @@ def _on_nic(host: Observed, nic: Nic, key: Key) -> State:
         case Kind.BOND_WAIT:
             bond, uplink = link_of(host, key), host.inventory.link.get(nic.uplink or "")
             return bool(bond and uplink and uplink.master == bond.name and bond.bond_mode in OFFLOADED_BOND_MODES)
+        case Kind.ESWITCH_MODE if nic.eswitch_hidden:
+            return "legacy"
+    if key.kind in QUEUE_FIELDS:
+        size: int | None = getattr(nic.queues, QUEUE_FIELDS[key.kind])
+        return size or ABSENT
     if key.kind not in ESWITCH_FIELDS or nic.eswitch is None:
         return ABSENT
     value: str | None = getattr(nic.eswitch, ESWITCH_FIELDS[key.kind])

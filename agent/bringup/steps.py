@@ -3,9 +3,12 @@
 from dataclasses import dataclass
 
 from agent.bringup.observe import Observed
-from agent.bringup.settings import ABSENT, REPRESENTOR, STEERING, UPLINK, Kind, State, link_of
+from agent.bringup.settings import ABSENT, REPRESENTOR, UPLINK, Kind, State, link_of
 from ovs_flows.changes import PortSpec
 from store.journal import Key
+from switchdev.mlx5 import STEERING
+
+KEPT = {Kind.RX_RING: "RX ring size", Kind.TX_RING: "TX ring size", Kind.CHANNELS: "number of channels"}
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,7 @@ class Step:
     optional: bool = False  # the run goes on if the driver can't do it
     endangers: tuple[str, ...] = ()  # the VFs that must not be in use, by PCI address
     strands: str | None = None  # the device whose addresses and routes stop working
+    keeps: bool = False  # it only puts back what a mode change has reset
 
     @property
     def kind(self) -> str:
@@ -52,6 +56,10 @@ def _action(step: Step) -> str:
     key, before, after = step.key, step.before, step.after
     was = "" if before in (ABSENT, None) else f" (now {before})"
     match key.kind:
+        case Kind.RX_RING | Kind.TX_RING | Kind.CHANNELS:
+            return f"keep the {KEPT[Kind(key.kind)]} at {after}{was}"
+        case Kind.ENCAP_MODE if step.keeps:
+            return f"keep the encap mode at {after}{was}"
         case Kind.PARAM:
             return f"set {'the steering mode' if key.item == STEERING else key.item} to {after}{was}"
         case Kind.AUTOPROBE:

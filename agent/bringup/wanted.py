@@ -3,12 +3,14 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from agent.bringup.fit import Fit
+from agent.bringup.fit import Fit, has_encap_mode
+from agent.bringup.mode_change import promised
 from agent.bringup.observe import Observed
-from agent.bringup.settings import REPRESENTOR, STEERING, UPLINK, VF_NETDEV, Kind, current
+from agent.bringup.settings import REPRESENTOR, UPLINK, VF_NETDEV, Kind, current
 from store.config import BondConfig, NicConfig
 from store.journal import Key, Value
 from switchdev import cards
+from switchdev.mlx5 import STEERING
 from switchdev.model import Nic
 
 Wanted = dict[Key, Value]
@@ -33,10 +35,11 @@ def configured(fit: Fit) -> Wanted:
 
 def released(host: Observed, kept: Wanted) -> Wanted:
     """What we changed, the config no longer names, and nobody else has changed since."""
+    owed = promised(host.journal)
     return {
         change.key: change.original
         for change in host.journal.changes
-        if change.key not in kept and current(host, change.key) in change.written
+        if change.key not in kept and owed.get(change.key, current(host, change.key)) in change.written
     }
 
 
@@ -50,7 +53,7 @@ def _eswitch(config: NicConfig, nic: Nic) -> Iterator[Setting]:
     yield Key(Kind.VF_COUNT, nic.pci), config.vfs
     yield Key(Kind.AUTOPROBE, nic.pci), config.bind_vfs
     yield Key(Kind.ESWITCH_MODE, nic.pci), "switchdev"
-    if nic.eswitch and nic.eswitch.encap_mode:
+    if has_encap_mode(nic):
         yield Key(Kind.ENCAP_MODE, nic.pci), config.encap_mode or "basic"
     inlines = nic.eswitch is not None and nic.eswitch.inline_mode not in (None, "none")
     if config.inline_mode or inlines or cards.needs_inline_mode(nic):

@@ -1,12 +1,14 @@
 """Runs in the guest: forks an inhw for each order, and makes one of its steps fail or be its last.
 
 An order has `arguments`, and optionally `fail` (a kind of step, whose write reports an error after it has taken
-effect) or `kill_unless` (the steps already tried: SIGKILL follows the first write that is not among them).
+effect), `refuse` (a kind of step, and the firmware command that fails first in it) or `kill_unless` (the steps
+already tried: SIGKILL follows the first write that is not among them).
 """
 
 import json
 import os
 import signal
+import subprocess
 from pathlib import Path
 
 import pyroute2  # noqa: F401  (once here, instead of in every child)
@@ -31,6 +33,10 @@ def sabotaged(order):
 
     class Sabotaged(Machine):
         def write(self, host, key, value):
+            kind, command = order.get("refuse", (None, None))
+            if key.kind == kind and not HIT.read_text():
+                HIT.write_text(f"{key} {value}")
+                subprocess.run(["bash", "-c", f"firmware fail {command}"], check=True)
             super().write(host, key, value)
             after([(key, value)])
 

@@ -1,10 +1,27 @@
-"""Two hypervisors brought to offload by `inhw apply`, judged by devlink, tc, ovs-vsctl and ovs-appctl."""
+"""Two hypervisors brought to offload by `inhw apply`, judged by devlink, tc, ovs-vsctl and ovs-appctl.
+
+The tests run in the order written, starting from fresh hosts.
+"""
 
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.lab.bringup_rig import apply, configure, mode_sets, port, state, vswitchd_pid
+from tests.lab.bringup_rig import (
+    TUNE_UPLINK,
+    TUNED,
+    TUNNEL_DEVICES,
+    apply,
+    assert_in_hardware,
+    assert_no_table_leaked,
+    configure,
+    eswitch,
+    mode_sets,
+    port,
+    queues,
+    state,
+    vswitchd_pid,
+)
 
 CONFIG = """
 [[bridge]]
@@ -48,7 +65,6 @@ sender = socket.socket(type=socket.SOCK_DGRAM)
 sender.setsockopt(socket.SOL_SOCKET, socket.SO_BROADCAST, 1)
 sender.sendto(b"once", ("192.0.2.255", 77))
 """
-TUNNEL_DEVICES = {"vxlan": "vxlan_sys_4789", "gre": "gre_sys", "geneve": "genev_sys_6081"}
 
 
 def config(me, kind="vxlan", template=CONFIG):
@@ -60,60 +76,93 @@ def on_both(pair, action):
         return list(pool.map(action, pair, (1, 2)))
 
 
-def ip_packets(host, device):
-    """Hardware and software packets of the device's IPv4 filters. ARP comes when it likes, and in software."""
-    filters = host.json(f"tc -s -j filter show dev {device} ingress")
-    stats = [f["options"]["actions"][-1]["stats"] for f in filters if f["protocol"] == "ip" and "options" in f]
-    hardware = sum(each.get("hw_packets", 0) for each in stats)
-    return hardware, sum(each["packets"] for each in stats) - hardware
-
-
-def assert_in_hardware(host, address, *paths):
-    """Pings from namespace a come back, and each (host, device) forwards all of them without software."""
-    host.until(f"ip netns exec a ping -c3 -i.2 -W2 {address}")
-    before = [ip_packets(where, device) for where, device in paths]
-    host.sh(f"ip netns exec a ping -c20 -A -w60 {address}")
-    for (where, device), (hardware, software) in zip(paths, before, strict=True):
-        after, filters = ip_packets(where, device), f"tc -s filter show dev {device} ingress"
-        assert after[0] >= hardware + 20, where.sh(filters).out
-        assert after[1] == software, where.sh(filters).out
-
-
 @pytest.fixture(scope="module")
-def hosts(pair):
-    def prepare(host, _):
-        host.sh("""
+def fresh(pair):
+    """The uplinks are up and need another encap mode: set at the wrong moment, that cuts them off."""
+
+    def prepare(host, me):
+        host.sh(f"""
             ovs-vsctl add-br br-ovn -- set bridge br-ovn external_ids:owner=ovn \
                 -- add-port br-ovn theirs -- set interface theirs type=internal \
                 -- set Open_vSwitch . other_config:max-idle=600000
             ovs-ofctl add-flow br-ovn cookie=0x77,priority=5,udp,actions=drop
+            devlink dev eswitch set pci/$LAB_PF0 encap-mode none
+            {TUNE_UPLINK}
+            ip link set p0 up
         """)
+        configure(host, config(me))
 
     on_both(pair, prepare)
     return pair
 
 
-def test_plan_changes_nothing_and_marks_what_interrupts_traffic(hosts):
-    hv1 = hosts[0]
-    configure(hv1, config(1))
-    before = state(hv1)
+@pytest.fixture(scope="module")
+def first(fresh):
+    """hv1's state and the process of its Open vSwitch, before inhw."""
+    return state(fresh[0]), vswitchd_pid(fresh[0])
+
+
+@pytest.fixture(scope="module")
+def applied(fresh, first):
+    on_both(fresh, lambda host, me: apply(host, config(me)))
+    return fresh
+
+
+@pytest.fixture(scope="module")
+def hosts(applied):
+    """With VF 0 of each host in namespace a, and hv1's VF 1 in b."""
+    on_both(applied, lambda host, me: host.sh(f"vf_netns $LAB_PF0 0 a 192.0.2.{me}/24"))
+    applied[0].sh("vf_netns $LAB_PF0 1 b 192.0.2.3/24")
+    return applied
+
+
+@pytest.mark.core
+def test_plan_changes_nothing_and_marks_what_interrupts_traffic(fresh, first):
+    hv1 = fresh[0]
     steps = hv1.json("inhw plan --json")["steps"]
-    assert state(hv1) == before
+    assert state(hv1) == first[0]
     hv1.sh("test ! -e /var/lib/inhw/journal.json")
-    assert [step["kind"] for step in steps if step["disruptive"]] == ["eswitch-mode"]
-    order = ["param", "vf-count", "eswitch-mode", "tc-offload", "vf-mac", "mtu", "address", "vf-driver", "port"]
+    assert [step["kind"] for step in steps if step["disruptive"]] == ["eswitch-mode", "mtu"]
+    order = [
+        "param",
+        "encap-mode",
+        "vf-count",
+        "eswitch-mode",
+        "rx-ring",
+        "vf-mac",
+        "mtu",
+        "address",
+        "port",
+        "vf-driver",
+    ]
     kinds = [step["kind"] for step in steps]
     assert sorted(order, key=kinds.index) == order
 
 
-def test_apply_brings_the_card_to_switchdev_without_restarting_ovs(hosts):
-    hv1, pid = hosts[0], vswitchd_pid(hosts[0])
-    on_both(hosts, lambda host, me: apply(host, config(me)))
-    eswitch = hv1.json("devlink -j dev eswitch show pci/$LAB_PF0")["dev"][f"pci/{hv1.pf0}"]
-    assert (eswitch["mode"], eswitch["encap-mode"]) == ("switchdev", "basic")
+@pytest.mark.core
+def test_a_step_that_the_firmware_fails_is_rolled_back(fresh, first):
+    hv1 = fresh[0]
+    with hv1.firmware(fail="PMTU:all"):
+        result = hv1.sh("inhw apply", check=False)
+    assert (result.rc, state(hv1)) == (1, first[0]), result
+    assert "failed: p0: set the MTU to 1600" in result.err
+    assert "restored: 0000:01:00.0: set the eswitch mode to legacy" in result.err
+    assert result.err.endswith("rolled back: the host is as it was.\n")
+
+
+@pytest.mark.core
+def test_apply_brings_the_card_to_switchdev_without_restarting_ovs(applied, first):
+    hv1, pid = applied[0], first[1]
+    assert eswitch(hv1) == {"mode": "switchdev", "inline-mode": "none", "encap-mode": "basic"}
+    assert_no_table_leaked(hv1)
+    assert queues(hv1) == TUNED
     assert "legacy" in hv1.sh("devlink dev eswitch show pci/$LAB_PF1").out
-    assert "value smfs" in hv1.sh("devlink dev param show pci/$LAB_PF0 name flow_steering_mode").out
+    # This firmware has no software steering, so the default is passed over.
+    assert "value dmfs" in hv1.sh("devlink dev param show pci/$LAB_PF0 name flow_steering_mode").out
     assert "hw-tc-offload: on" in hv1.sh("ethtool -k p0").out
+    assert hv1.sh("cd /sys/bus/pci/devices/$LAB_PF0; echo virtfn*/driver").out.split() == [
+        f"virtfn{index}/driver" for index in range(3)
+    ]
     assert hv1.sh("cd /sys/bus/pci/devices/$LAB_PF0; cat sriov_numvfs virtfn0/net/*/{address,mtu}").out.split() == [
         "4",
         "02:00:00:00:01:a0",
@@ -127,23 +176,24 @@ def test_apply_brings_the_card_to_switchdev_without_restarting_ovs(hosts):
     assert vswitchd_pid(hv1) == pid
 
 
-def test_another_tools_bridge_is_joined_and_not_rebuilt(hosts):
-    hv1 = hosts[0]
+@pytest.mark.core
+def test_another_tools_bridge_is_joined_and_not_rebuilt(applied):
+    hv1 = applied[0]
     assert hv1.sh("ovs-vsctl list-ports br-ovn").out.split() == ["pf0vf2", "theirs"]
     assert hv1.sh("ovs-vsctl br-get-external-id br-ovn").out.split() == ["owner=ovn"]
     assert "cookie=0x77" in hv1.sh("ovs-ofctl dump-flows br-ovn").out
 
 
+@pytest.mark.core
 def test_vf_to_vf_on_one_host_runs_in_hardware_both_ways(hosts):
     hv1 = hosts[0]
-    on_both(hosts, lambda host, me: host.sh(f"vf_netns $LAB_PF0 0 a 192.0.2.{me}/24"))
-    hv1.sh("vf_netns $LAB_PF0 1 b 192.0.2.3/24")
     assert_in_hardware(hv1, "192.0.2.3", (hv1, "pf0vf0"), (hv1, "pf0vf1"))
     flows = hv1.sh("ovs-appctl dpctl/dump-flows -m type=offloaded").out
     assert "in_port(pf0vf0)" in flows
     assert "in_port(pf0vf1)" in flows
 
 
+@pytest.mark.core
 def test_a_second_apply_has_no_effect(hosts):
     hv1 = hosts[0]
     traces = "ovs-vsctl get Open_vSwitch . next_cfg; ip -o link | cut -d: -f1,2; stat -c %y /var/lib/inhw/journal.json"
@@ -156,6 +206,7 @@ def test_a_second_apply_has_no_effect(hosts):
     assert everything() == before
 
 
+@pytest.mark.core
 def test_status_agrees_with_devlink(hosts):
     hv1 = hosts[0]
     status = hv1.json("inhw status --json")
@@ -168,6 +219,18 @@ def test_status_agrees_with_devlink(hosts):
     assert {bridge["name"]: bridge["ours"] for bridge in status["bridges"]} == {"br0": True, "br-ovn": False}
 
 
+@pytest.mark.core
+def test_another_encap_mode_is_refused_under_vfs_in_use(hosts):
+    hv1 = hosts[0]
+    before = state(hv1), mode_sets(hv1)
+    configure(hv1, config(1).replace("vfs = 4", 'vfs = 4\nencap_mode = "none"'))
+    result = hv1.sh("inhw apply", check=False)
+    configure(hv1, config(1))
+    assert (result.rc, (state(hv1), mode_sets(hv1))) == (1, before), result
+    assert "is in network namespace a. Step: 0000:01:00.0: set the eswitch mode to legacy" in result.err
+
+
+@pytest.mark.core
 @pytest.mark.parametrize("kind", TUNNEL_DEVICES)
 def test_vf_to_vf_across_hosts_runs_in_hardware_both_ways(hosts, kind):
     if kind != "vxlan":
@@ -179,23 +242,37 @@ def test_vf_to_vf_across_hosts_runs_in_hardware_both_ways(hosts, kind):
 def test_a_broadcast_does_not_loop_with_two_tunnels_up(hosts):
     hv1, hv2 = hosts
     on_both(hosts, lambda host, me: apply(host, config(me, template=CONFIG + SECOND_TUNNEL)))
-    hv1.until("ip netns exec a ping -c1 -W2 192.0.2.2")
+    hv1.until("ip netns exec a ping -c1 -W2 192.0.2.2", timeout=20)
     for host in hosts:
         host.sh("""ip netns exec a nft 'add table t; add chain t c { type filter hook prerouting priority 0; }
             add rule t c udp dport 77 iifname nic ip saddr 192.0.2.3 counter'""")
     hv1.sh("ip netns exec b python3", stdin=BROADCAST)
-    hv2.until("ip netns exec a nft list table t | grep 'packets [2-9]'")
+    hv2.until("ip netns exec a nft list table t | grep 'packets [2-9]'", timeout=20)
     # A loop would keep adding to the counts while these cross the same tunnels.
     hv1.sh("ip netns exec a ping -c10 -i.2 -w60 192.0.2.2")
     assert "packets 1 " in hv1.sh("ip netns exec a nft list table t").out
     assert "packets 2 " in hv2.sh("ip netns exec a nft list table t").out  # one through each tunnel
 
 
+@pytest.mark.core
+def test_reset_returns_the_host_to_its_first_state(hosts, first):
+    hv1 = hosts[0]
+    hv1.sh("inhw reset --force")
+    assert state(hv1) == first[0]
+    assert_no_table_leaked(hv1)
+    assert "cookie=0x77" in hv1.sh("ovs-ofctl dump-flows br-ovn").out
+
+
 def test_an_uplink_on_a_bridge_moves_its_address_and_still_offloads(hosts):
-    hv1, hv2 = hosts
+    """A tunnel that ends on a bridge's internal port is offloaded only by a card with `reg_c_preserve`."""
+    hv1 = hosts[0]
+    hv1.sh("inhw reset --force")
+    hv1.set_firmware(capabilities="reg_c_preserve=1")
+    hv1.sh("reload_driver")
+    on_both(hosts, lambda host, me: apply(host, config(me)))
+    hv1.sh("vf_netns $LAB_PF0 0 a 192.0.2.1/24")
     moved = CONFIG.replace("mtu = 1600", 'mtu = 1600\nuplink_bridge = "br-phy"') + '[[bridge]]\nname = "br-phy"\n'
     done = apply(hv1, config(1, template=moved).replace("trunks = [20, 10]", "vlan = 30"))["steps"]
-    apply(hv2, config(2))
     assert "p0: remove address 198.51.100.1/24" in [step["description"] for step in done if step["disruptive"]]
     assert hv1.sh("ip -o address show to 198.51.100.1 | cut -d' ' -f2").out.split() == ["br-phy"]
     assert hv1.sh("ovs-vsctl list-ports br-phy; ovs-vsctl list-ports br0").out.split() == [

@@ -7,8 +7,18 @@ import signal
 
 import pytest
 
-from tests.lab.bringup_rig import Saboteur, apply, configure, mode_sets, state, vswitchd_pid
-from tests.lab.card_rig import KNOBS, knob
+from tests.lab.bringup_rig import (
+    TUNE_UPLINK,
+    TUNED,
+    Saboteur,
+    apply,
+    assert_no_table_leaked,
+    configure,
+    mode_sets,
+    queues,
+    state,
+    vswitchd_pid,
+)
 
 ONE_PORT = """
 [[bridge]]
@@ -31,7 +41,7 @@ device = "PF0"
 vfs = 2
 bridge = "br0"
 inline_mode = "transport"
-params = {ct_max_offloaded_conns = 1000}
+params = {enable_remote_dev_reset = false}
 vf = [{index = 0, mac = "02:00:00:00:00:10", mtu = 1400}]
 
 [[nic]]
@@ -58,7 +68,8 @@ key = 5001
 
 @pytest.fixture(scope="module")
 def inhw(hv):
-    """The host has a bridge, a tunnel and filters of someone else's, and a card that is as fussy as any."""
+    """The host has a bridge, a tunnel and filters of someone else's, and a card that needs an inline mode."""
+    hv.set_firmware(capabilities="wqe_inline_mode=1")
     hv.sh(f"""
         ovs-vsctl add-br br-theirs -- add-port br-theirs vx-theirs \
             -- set interface vx-theirs type=vxlan options:remote_ip=198.51.100.9 options:key=9
@@ -66,8 +77,9 @@ def inhw(hv):
         ip link add theirs type dummy
         tc qdisc add dev theirs ingress
         tc filter add dev theirs ingress protocol ip flower ip_proto udp action drop cookie {"ab" * 16}
+        reload_driver
         devlink dev eswitch set pci/$LAB_PF0 encap-mode none
-        for name in needs_inline needs_vfs_first refuse_bound_vfs; do echo 1 > {KNOBS}/$name; done
+        {TUNE_UPLINK}
     """)
     return Saboteur(hv)
 
@@ -83,23 +95,50 @@ def assert_rolled_back(hv, report, before):
     return report["output"]
 
 
-@pytest.mark.parametrize(
-    ("change", "switch", "words"),
-    [
-        (("PF0", "0000:09:00.0"), None, "has no Ethernet device 0000:09:00.0"),
-        (("PF0", "00:12.0"), None, "has no SR-IOV"),
-        (("vfs = 2", "vfs = 12"), None, "12 VFs requested, but the firmware allows 7"),
-        (("", ""), "not_eswitch_manager", "offers no eswitch"),
-        (("", ""), "no_tc_offload", "built without tc offload"),
-    ],
-)
-def test_a_config_that_does_not_fit_gets_one_message(hv, first_state, change, switch, words):
-    configure(hv, ONE_PORT.replace(*change))
-    with knob(hv, switch or "no_gre", int(switch is not None)):
-        result = hv.sh("inhw apply", check=False)
+def assert_one_message(hv, config, words):
+    configure(hv, config)
+    result = hv.sh("inhw apply", check=False)
     assert (result.rc, result.out, len(result.err.splitlines())) == (2, "", 1), result
     assert result.err.startswith("inhw: /etc/inhw/config.toml: nic[0].")
     assert words in result.err
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (("PF0", "0000:09:00.0"), "has no Ethernet device 0000:09:00.0"),
+        (("vfs = 2", "vfs = 12"), "12 VFs requested, but the firmware allows 8"),
+        (("vfs = 2", "vfs = 2\nparams = {ct_max_offloaded_conns = 9}"), "has no such run-time parameter"),
+    ],
+)
+def test_a_config_that_does_not_fit_gets_one_message(hv, change, words):
+    assert_one_message(hv, ONE_PORT.replace(*change), words)
+
+
+def test_a_port_that_may_not_manage_its_eswitch_gets_one_message(hv):
+    with hv.firmware(without="eswitch_manager"):
+        hv.sh("reload_driver")
+        assert_one_message(hv, ONE_PORT, "offers no eswitch")
+
+
+def test_a_lag_that_the_firmware_lacks_is_not_taken_for_formed(hv):
+    configure(hv, BONDED.replace('inline_mode = "transport"', "").replace("vfs = 2", "vfs = 1"))
+    with hv.firmware(without="lag_master"):
+        hv.sh("reload_driver; ! ls /sys/kernel/debug/mlx5/*/lag")
+        result = hv.sh("inhw apply", check=False)
+        assert (result.rc, "firmware offers no LAG" in result.err) == (1, True), result
+        hv.sh("test -e /sys/bus/pci/devices/$LAB_PF1/virtfn0/driver")
+        assert [step["kind"] for step in hv.json("inhw plan --json")["steps"]] == ["lag-wait"]
+        hv.sh("inhw reset")
+
+
+def test_status_does_not_call_a_roce_lag_active(hv, inhw):
+    hv.sh("ip link add roce0 up type bond mode active-backup; ip link set p0 master roce0; ip link set p1 master roce0")
+    try:
+        hv.until("grep roce /sys/kernel/debug/mlx5/$LAB_PF0/lag/type", timeout=15)
+        assert [nic["lag"] for nic in inhw.run("status")["output"]["nics"]] == ["roce", "roce"]
+    finally:
+        hv.sh("ip link del roce0; wait_for 15 grep disabled /sys/kernel/debug/mlx5/$LAB_PF0/lag/state")
 
 
 def test_without_root_or_ovs_nothing_is_changed(hv, first_state):
@@ -115,18 +154,38 @@ def test_without_root_or_ovs_nothing_is_changed(hv, first_state):
 
 
 @pytest.mark.parametrize(
-    "operation", ["param", "sriov", "eswitch_mode", "encap_mode", "inline_mode", "features", "vf_mac"]
+    ("kind", "command"),
+    [
+        ("vf-count", "CREATE_FLOW_TABLE"),
+        ("eswitch-mode", "CREATE_FLOW_TABLE"),
+        ("inline-mode", "MODIFY_NIC_VPORT_CONTEXT"),
+        ("vf-mac", "MODIFY_NIC_VPORT_CONTEXT"),
+    ],
 )
-def test_a_failure_in_the_driver_is_rolled_back(hv, inhw, first_state, operation):
+def test_a_failure_in_the_firmware_is_rolled_back(hv, inhw, first_state, kind, command):
+    configure(hv, ONE_PORT + 'inline_mode = "transport"\nvf = [{index = 0, mac = "02:00:00:00:00:10"}]\n')
+    report = inhw.run("apply", refuse=(kind, command))
+    assert kind in report["hit"]
+    assert assert_rolled_back(hv, report, first_state)["not_restored"] == []
+
+
+def test_a_steering_mode_that_was_asked_for_is_not_passed_over(hv, inhw, first_state):
+    configure(hv, ONE_PORT + 'steering_mode = "smfs"\n')
+    assert (
+        "Software managed steering is not supported" in assert_rolled_back(hv, inhw.run("apply"), first_state)["error"]
+    )
+
+
+@pytest.mark.parametrize("kind", ["autoprobe", "param", "encap-mode", "rx-ring"])
+def test_a_failure_around_the_eswitch_is_rolled_back(hv, inhw, first_state, kind):
+    configure(hv, ONE_PORT + 'steering_mode = "dmfs"\nparams = {esw_port_metadata = false}\n')
+    report = inhw.run("apply", fail=kind)
+    assert kind in report["hit"]
+    assert assert_rolled_back(hv, report, first_state)["not_restored"] == []
+
+
+def test_the_early_stage_leaves_vfs_unbound_and_needs_no_ovs(hv, inhw, first_state):
     configure(hv, BONDED)
-    hv.sh(f"echo {operation} > {KNOBS}/fail_op")
-    output = assert_rolled_back(hv, inhw.run("apply"), first_state)
-    assert hv.sh(f"cat {KNOBS}/fail_op").out.strip() == ""
-    assert output["not_restored"] == []
-
-
-def test_the_early_stage_leaves_bonded_vfs_unbound_and_needs_no_ovs(hv, inhw, first_state):
-    assert_rolled_back(hv, inhw.run("apply", fail="autoprobe"), first_state)
     hv.sh("OVS_RUNDIR=/mnt inhw apply --stage early")
     assert hv.sh("devlink dev eswitch show pci/$LAB_PF0").out.split()[1:] == [
         *("mode", "switchdev", "inline-mode", "transport", "encap-mode", "basic")
@@ -135,7 +194,7 @@ def test_the_early_stage_leaves_bonded_vfs_unbound_and_needs_no_ovs(hv, inhw, fi
     assert hv.sh("ovs-vsctl list-br").out.split() == ["br-theirs"]
 
 
-@pytest.mark.parametrize("kind", ["ipv6", "bond", "link-up", "bond-member", "mtu", "vf-driver"])
+@pytest.mark.parametrize("kind", ["ipv6", "bond", "link-up", "bond-member", "mtu"])
 def test_a_failure_around_the_bond_is_rolled_back(hv, inhw, kind):
     before = state(hv)
     report = inhw.run("apply", fail=kind)
@@ -143,7 +202,7 @@ def test_a_failure_around_the_bond_is_rolled_back(hv, inhw, kind):
     assert assert_rolled_back(hv, report, before)["not_restored"] == []
 
 
-@pytest.mark.parametrize("kind", ["ovs-purge", "address"])
+@pytest.mark.parametrize("kind", ["ovs-purge", "address", "vf-driver"])
 def test_a_failure_after_the_transaction_is_rolled_back(hv, inhw, kind):
     before = state(hv)
     report = inhw.run("apply", fail=kind)
@@ -178,12 +237,14 @@ def test_apply_recovers_from_a_kill_after_each_step(hv, inhw, first_state):
     assert hv.sh("cat /sys/bus/pci/devices/$LAB_PF0/virtfn0/net/*/{address,mtu}").out.split() == [
         *("02:00:00:00:00:10", "1400")
     ]
+    assert queues(hv) == TUNED
     assert "br-phy" in hv.sh("ip -o address show to 198.51.100.1").out
 
 
 def test_vfs_of_both_bonded_ports_talk_in_hardware(hv):
     hv.sh("vf_netns $LAB_PF0 0 a 192.0.2.1/24; vf_netns $LAB_PF1 0 b 192.0.2.2/24")
-    hv.until("ip netns exec a ping -c5 -A -W2 192.0.2.2; (( $(hw_packets pf0vf0) >= 4 && $(hw_packets pf1vf0) >= 4 ))")
+    counted = "(( $(hw_packets pf0vf0) >= 4 && $(hw_packets pf1vf0) >= 4 ))"
+    hv.until(f"ip netns exec a ping -c5 -A -W2 192.0.2.2; {counted}", timeout=20)
     assert hv.sh("tc qdisc show ingress | grep -c ingress_block").out.strip() == "3"
 
 
@@ -200,7 +261,7 @@ def test_apply_refuses_to_cut_off_vfs_in_use(hv, inhw):
     before = state(hv), mode_sets(hv), vswitchd_pid(hv)
     for change, step in (
         (("vfs = 2", "vfs = 3"), "set the number of VFs"),
-        (("vfs = 2", 'vfs = 2\nsteering_mode = "dmfs"'), "set the eswitch mode"),
+        (("enable_remote_dev_reset", "esw_port_metadata"), "set the eswitch mode"),
         (("key = 5001", 'key = 5001\n[ovs]\ntc_policy = "skip_sw"'), "restart"),
     ):
         configure(hv, BONDED.replace(*change))
@@ -225,7 +286,7 @@ def test_force_restarts_ovs_and_a_failed_restart_is_rolled_back(hv, inhw):
 
 
 def test_reset_returns_the_host_to_its_first_state_even_if_killed(hv, inhw, first_state):
-    hv.until("ip netns exec a ping -c3 -A -W2 192.0.2.2")
+    hv.until("ip netns exec a ping -c3 -A -W2 192.0.2.2", timeout=20)
     filters = hv.sh("tc filter show dev theirs ingress").out
     tried = kill_after_each_step(inhw, "reset --force")
     assert "tc-sweep" in tried
@@ -243,13 +304,23 @@ def test_two_runs_take_turns(hv):
     assert result.out.count("Nothing to do.") == result.out.count("set the eswitch mode") == 1
 
 
+def test_a_parameter_that_needs_legacy_mode_takes_the_port_through_it(hv):
+    before = mode_sets(hv)
+    apply(hv, ONE_PORT.replace("PF0", "p0") + "params = {esw_port_metadata = false}\n")
+    assert "value false" in hv.sh("devlink dev param show pci/$LAB_PF0 name esw_port_metadata").out
+    assert (mode_sets(hv), queues(hv)) == (before + 2, TUNED)
+    apply(hv, ONE_PORT.replace("PF0", "p0"))
+    assert "value true" in hv.sh("devlink dev param show pci/$LAB_PF0 name esw_port_metadata").out
+    assert_no_table_leaked(hv)
+
+
 def test_a_renamed_pf_is_still_found_and_a_dropped_port_leaves_no_filter(hv, inhw):
     hv.sh("vf_netns $LAB_PF0 0 c 192.0.2.1/24; vf_netns $LAB_PF0 1 d 192.0.2.2/24")
-    hv.until("ip netns exec c ping -c3 -A -W2 192.0.2.2")
-    hv.sh("ip link set p0 name uplink0")
+    hv.until("ip netns exec c ping -c3 -A -W2 192.0.2.2", timeout=20)
+    hv.sh("ip link set p0 down; ip link set p0 name uplink0 up")
     configure(hv, ONE_PORT.replace("PF0", "p0").replace('vfs = 2\nbridge = "br0"', "vfs = 2"))
     assert_rolled_back(hv, inhw.run("apply", fail="tc-sweep"), state(hv))
-    hv.until("ip netns exec c ping -c3 -A -W2 192.0.2.2")
+    hv.until("ip netns exec c ping -c3 -A -W2 192.0.2.2", timeout=20)
     assert inhw.run("apply")["status"] == 0
     assert (
         hv.sh("ovs-vsctl list-ports br0; tc filter show dev pf0vf0 ingress; tc filter show dev pf0vf1 ingress").out

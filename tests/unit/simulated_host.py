@@ -1,8 +1,11 @@
-"""A two-port card and Open vSwitch as plain data, with the rules of order that mlx5 and the kernel enforce."""
+"""A two-port card and Open vSwitch as plain data, with the rules of order that mlx5 and the kernel enforce.
+
+The lab holds the planner against the driver itself. This is for the many orders of events that would be too slow there.
+"""
 
 import copy
 import errno
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from agent.bringup.converge import converge
 from agent.bringup.observe import Observed
@@ -11,7 +14,7 @@ from ovs_flows.model import Bridge, Interface, Port, Switch
 from store.config import parse
 from store.journal import Journal
 from switchdev.errors import HostError
-from switchdev.model import Eswitch, Inventory, Link, Nic, Vf
+from switchdev.model import Eswitch, Inventory, Link, Nic, Queues, Vf
 
 PFS = ("0000:03:00.0", "0000:03:00.1")
 NO_MAC = "00:00:00:00:00:00"
@@ -38,6 +41,8 @@ class Card:
     autoprobe: bool = True
     ipv6: bool = True
     macs: list = field(default_factory=list)
+    metadata: bool = True
+    queues: Queues = field(default_factory=lambda: Queues(rx_ring=4096, tx_ring=2048, channels=6))
 
 
 @dataclass
@@ -46,6 +51,7 @@ class World:
     devices: dict = field(default_factory=lambda: {"p0": Device(tc=False), "p1": Device(tc=False)})
     bonds: dict = field(default_factory=dict)
     lag: bool = False
+    multiport: bool = False
     options: dict = field(default_factory=dict)
     bridges: dict = field(default_factory=dict)  # name: whether it is ours
     ports: dict = field(default_factory=dict)  # name: (spec, whether it is ours)
@@ -64,10 +70,13 @@ def refuse(condition, why):
 
 
 class SimulatedHost:
-    """Stands in for agent.bringup.machine.Machine."""
+    """Stands in for agent.bringup.machine.Machine. With `old`, the driver is that of Linux 5.10."""
 
-    def __init__(self):
-        self.world, self.journal = World(), Journal()
+    def __init__(self, old=False):
+        self.world, self.journal, self.old = World(), Journal(), old
+        self.lag_master = True
+        for card in self.world.cards.values():
+            card.encap = "none" if old else "basic"
         self.pid, self.offloading, self.now = 100, False, 0.0
         self.writes = []
         self.fail_at = self.kill_at = None
@@ -115,16 +124,26 @@ class SimulatedHost:
             pci,
             driver="mlx5_core",
             uplink=f"p{pf}",
-            switch_id="aa",
+            switch_id=None if self.old and card.mode == "legacy" else "aa",
             total_vfs=8,
             vfs=tuple(vfs),
-            eswitch=Eswitch(card.mode, "none", card.encap),
+            eswitch=None if self._hidden(card) else Eswitch(card.mode, "none", card.encap),
             tc_offload="on" if devices[f"p{pf}"].tc else "off",
-            params={"flow_steering_mode": card.steering},
-            lag_state="active" if self.world.lag else "disabled",
+            params={
+                "flow_steering_mode": card.steering,
+                "esw_port_metadata": card.metadata,
+                "esw_multiport": self.world.multiport,
+            },
+            lag_state="active" if self.world.lag else "disabled" if self.lag_master else "unsupported",
+            queues=card.queues,
+            eswitch_needs_vfs=self.old,
+            mode_recreates_uplink=self.old,
             autoprobe=card.autoprobe,
             ipv6=card.ipv6,
         )
+
+    def _hidden(self, card):
+        return self.old and card.mode == "legacy" and not card.macs
 
     def _switch(self):
         def marks(ours, source=""):
@@ -159,6 +178,10 @@ class SimulatedHost:
     def allow_for_lag(self, host, key):
         pass
 
+    def side_by_side(self, writes):
+        for write in writes:
+            write()
+
     def commit(self, host, settings):
         self._count(settings[0][0], before=True)
         world = self.world
@@ -180,18 +203,27 @@ class SimulatedHost:
         self._count(key, before=True)
         card, device = self.world.cards.get(key.pci), self.world.devices.get(name_of(key))
         match key.kind:
+            case "param" if key.item == "esw_multiport":
+                refuse(value and any(each.mode == "legacy" for each in self.world.cards.values()), "needs switchdev")
+                refuse(value == self.world.multiport or any(map(self._bound, PFS)), "the LAG can't change")
+                self.world.multiport = value
             case "param":
-                refuse(card.mode != "legacy", "steering mode is set in legacy mode only")
-                card.steering = value
+                refuse(card.mode != "legacy", "it is set in legacy mode only")
+                setattr(card, "steering" if key.item == "flow_steering_mode" else "metadata", value)
+            case "rx-ring" | "tx-ring" | "channels":
+                card.queues = replace(card.queues, **{key.kind.replace("-", "_"): value})
             case "autoprobe" | "ipv6":
                 setattr(card, key.kind, value)
             case "encap-mode":
+                refuse(self._hidden(card), "no eswitch")
+                refuse(card.mode != "legacy" and not self.old, "it would lose the slow path")
                 card.encap = value
             case "eswitch-mode":
                 refuse(self._bound(key.pci), "VFs are bound")
-                card.mode = value
-                self._remake(key.pci)
+                self._set_mode(key.pci, value)
             case "vf-count":
+                if self.old and card.macs and card.mode == "switchdev":
+                    self._set_mode(key.pci, "legacy")
                 card.macs = [NO_MAC] * value
                 for index in range(8):
                     self._exists(f"eth{key.pci[-1]}v{index}", False)
@@ -217,6 +249,15 @@ class SimulatedHost:
             case "ovs-restart":
                 self.pid, self.offloading = self.pid + 1, self.world.options.get("hw-offload") == "true"
         self._count(key, before=False)
+
+    def _set_mode(self, pci, mode):
+        card, uplink, switchdev = self.world.cards[pci], f"p{pci[-1]}", mode == "switchdev"
+        card.mode, card.queues, self.world.multiport = mode, Queues(1024, 1024, 1 if switchdev else 8), False
+        if self.old:
+            card.encap, card.ipv6 = "basic" if switchdev else "none", True
+            self.world.devices[uplink] = Device(tc=False)
+        self.world.devices[uplink].tc |= switchdev
+        self._remake(pci)
 
     def _count(self, key, before):
         if before:
@@ -245,4 +286,4 @@ class SimulatedHost:
         world = self.world
         bonded = world.devices["p0"].master and world.devices["p0"].master == world.devices["p1"].master
         ready = all(card.mode == "switchdev" and not self._bound(pci) for pci, card in world.cards.items())
-        world.lag = bool(bonded and ready)
+        world.lag = bool(bonded and ready and self.lag_master)

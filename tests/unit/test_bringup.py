@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from agent import change_command
+from agent.bringup import guard
 from agent.bringup.repair import repair
 from agent.change_command import plan_lines
 from ovs_flows.changes import PortSpec
@@ -26,19 +27,22 @@ BOND = '[[bond]]\nname = "bond0"\nmembers = ["03:00.0", "p1"]\naddress = "198.51
 PLAIN = BRIDGE + NIC + 'address = "198.51.100.1/24"\nvf = [{index = 0, mac = "02:00:00:00:00:10"}]\n' + TUNNEL
 BONDED = BRIDGE + NIC + "vf_mtu = 1400\n" + SECOND + BOND + 'mode = "802.3ad"\nmtu = 1600\n' + TUNNEL
 EXTERNAL = BRIDGE + NIC + SECOND + BOND + "external = true\n"
+MULTIPORT = BRIDGE + NIC + "params = {esw_multiport = true}\n" + SECOND + "params = {esw_multiport = true}\n"
 CONFIGS = [
     "",
     PLAIN,
     PLAIN.replace("vfs = 2", 'vfs = 3\nvm_pool = [2]\nuplink_bridge = "br0"\nmtu = 9000'),
     PLAIN.replace("vfs = 2", 'vfs = 2\nsteering_mode = "dmfs"').replace(":10", ":11")
     + '[ovs]\ntc_policy = "skip_sw"\n',
+    PLAIN.replace("vfs = 2", 'vfs = 2\nencap_mode = "none"\nparams = {esw_port_metadata = false}'),
+    MULTIPORT,
     BONDED,
     BONDED.replace("802.3ad", "active-backup").replace("vfs = 1", "vfs = 2"),
 ]
 
 
-def host_with(*configs):
-    host = SimulatedHost()
+def host_with(*configs, old=False):
+    host = SimulatedHost(old)
     for config in configs:
         outcome = host.apply(config)
         assert (outcome.error, outcome.left) == (None, [])
@@ -47,7 +51,7 @@ def host_with(*configs):
 
 
 def settled(world):
-    """Less what may depend on the past: the default steering mode, and whether the pool's VF is bound."""
+    """Less what may depend on the past: the default steering mode, and whether a VF that joined the pool is bound."""
     world.devices.pop("eth0v2", None)
     for card in world.cards.values():
         card.steering = None
@@ -66,40 +70,44 @@ def test_the_plan_for_a_fresh_host():
         "  3. 0000:03:00.0: set the number of VFs to 2 (now 0)",
         "  4. 0000:03:00.0: set the eswitch mode to switchdev (now legacy)  [interrupts traffic]",
         "  5. 0000:03:00.0: set the inline mode to transport if the card needs one",
-        "  6. p0: turn hw-tc-offload on",
-        "  7. 0000:03:00.0 VF 0 representor: turn hw-tc-offload on",
-        "  8. 0000:03:00.0 VF 1 representor: turn hw-tc-offload on",
-        "  9. 0000:03:00.0 VF 0: set the MAC to 02:00:00:00:00:10",
-        " 10. 0000:03:00.0 VF 0 representor: set the link up",
-        " 11. 0000:03:00.0 VF 1 representor: set the link up",
-        " 12. p0: set the link up",
-        " 13. p0: add address 198.51.100.1/24",
-        " 14. 0000:03:00.0: let drivers bind to its VFs",
-        " 15. 0000:03:00.0 VF 0: bind its driver",
-        " 16. 0000:03:00.0 VF 1: bind its driver",
-        " 17. Open vSwitch: set hw-offload=true",
-        " 18. br0: create the bridge",
-        " 19. 0000:03:00.0 VF 0 representor: add to bridge br0",
-        " 20. 0000:03:00.0 VF 1 representor: add to bridge br0",
-        " 21. vx0: add to bridge br0 (vxlan, remote_ip=198.51.100.2, key=5001, protected)",
+        "  6. p0: keep the number of channels at 6",
+        "  7. p0: keep the RX ring size at 4096",
+        "  8. p0: keep the TX ring size at 2048",
+        "  9. p0: turn hw-tc-offload on",
+        " 10. 0000:03:00.0 VF 0 representor: turn hw-tc-offload on",
+        " 11. 0000:03:00.0 VF 1 representor: turn hw-tc-offload on",
+        " 12. 0000:03:00.0 VF 0: set the MAC to 02:00:00:00:00:10",
+        " 13. p0: set the link up",
+        " 14. p0: add address 198.51.100.1/24",
+        " 15. Open vSwitch: set hw-offload=true",
+        " 16. br0: create the bridge",
+        " 17. 0000:03:00.0 VF 0 representor: add to bridge br0",
+        " 18. 0000:03:00.0 VF 1 representor: add to bridge br0",
+        " 19. vx0: add to bridge br0 (vxlan, remote_ip=198.51.100.2, key=5001, protected)",
+        " 20. 0000:03:00.0 VF 0 representor: set the link up",
+        " 21. 0000:03:00.0 VF 1 representor: set the link up",
+        " 22. 0000:03:00.0: let drivers bind to its VFs",
+        " 23. 0000:03:00.0 VF 0: bind its driver",
+        " 24. 0000:03:00.0 VF 1: bind its driver",
     ]
 
 
+@pytest.mark.parametrize("old", [False, True], ids=["6.1", "5.10"])
 @pytest.mark.parametrize(("first", "second"), list(itertools.permutations(range(len(CONFIGS)), 2)))
-def test_the_host_depends_on_the_last_config_alone(first, second):
-    host = host_with(CONFIGS[first], CONFIGS[second])
-    assert settled(host.snapshot()) == settled(host_with(CONFIGS[second]).snapshot())
+def test_the_host_depends_on_the_last_config_alone(first, second, old):
+    host = host_with(CONFIGS[first], CONFIGS[second], old=old)
+    assert settled(host.snapshot()) == settled(host_with(CONFIGS[second], old=old).snapshot())
     host.apply(CONFIGS[second])
     assert host.writes == []
     host.apply("")
-    assert host.world == SimulatedHost().world
+    assert host.world == SimulatedHost(old).world
     assert (host.journal.changes, host.offloading) == ((), False)
 
 
 @settings(max_examples=120)
-@given(st.sampled_from(CONFIGS), st.sampled_from(CONFIGS), st.integers(1, 32))
-def test_a_failure_at_any_step_is_rolled_back(first, second, step):
-    host = host_with(first)
+@given(st.sampled_from(CONFIGS), st.sampled_from(CONFIGS), st.integers(1, 40), st.booleans())
+def test_a_failure_at_any_step_is_rolled_back(first, second, step, old):
+    host = host_with(first, old=old)
     before, host.fail_at = host.snapshot(), step
     outcome = host.apply(second)
     if len(host.writes) >= step:
@@ -111,20 +119,75 @@ def test_a_failure_at_any_step_is_rolled_back(first, second, step):
 
 
 @settings(max_examples=120)
-@given(st.sampled_from(CONFIGS), st.sampled_from(CONFIGS), st.integers(1, 32))
-def test_a_kill_after_any_step_is_recovered(first, second, step):
-    host = host_with(first)
+@given(st.sampled_from(CONFIGS), st.sampled_from(CONFIGS), st.integers(1, 40), st.booleans())
+def test_a_kill_after_any_step_is_recovered(first, second, step, old):
+    host = host_with(first, old=old)
     host.kill_at = step
     with contextlib.suppress(Killed):
         host.apply(second)
     host.kill_at = None
     outcome = host.apply(second)
-    expected = host_with(first, second)
+    expected = host_with(first, second, old=old)
     assert (outcome.error, outcome.left) == (None, [])
     assert settled(host.snapshot()) == settled(expected.snapshot())
     assert (host.offloading, host.pid > 100) == (expected.offloading, expected.pid > 100)
     host.apply("")
-    assert host.world == SimulatedHost().world
+    assert host.world == SimulatedHost(old).world
+
+
+@pytest.mark.parametrize("change", ['encap_mode = "none"', "params = {esw_port_metadata = false}"])
+def test_what_needs_legacy_mode_takes_a_running_port_through_it(change):
+    steps = host_with(PLAIN).plan(PLAIN.replace("vfs = 2", f"vfs = 2\n{change}"))
+    eswitch = [step for step in steps if step.kind in ("eswitch-mode", "encap-mode", "param")]
+    assert [step.after for step in eswitch] == ["legacy", "none" if "encap" in change else False, "switchdev"]
+    assert (eswitch[0].disruptive, len(eswitch[0].endangers)) == (True, 2)
+
+
+@pytest.mark.usefixtures("lock_in_scratch")
+def test_repair_never_touches_the_encap_mode():
+    host = host_with(PLAIN)
+    host.world.cards[PFS[0]].encap = "none"
+    assert "encap-mode" in [step.kind for step in repair(parse(PLAIN), lambda _: True, host).left]
+    assert host.writes == []
+
+
+@pytest.mark.parametrize(
+    ("config", "words"),
+    [
+        (BRIDGE + NIC + "params = {esw_multiport = true}\n", f"Add a \\[\\[nic]] for {PFS[1]}"),
+        (MULTIPORT.replace("true", "false", 1), "holds for the whole card"),
+        (MULTIPORT + BOND + "external = true\n", "both a multiport eswitch and a bond"),
+    ],
+)
+def test_a_multiport_eswitch_needs_the_whole_card(config, words):
+    with pytest.raises(ConfigError, match=words):
+        SimulatedHost().plan(config)
+
+
+def test_the_early_stage_binds_no_new_vf_and_nothing_binds_the_pools():
+    config = PLAIN.replace("vfs = 2", "vfs = 3\nvm_pool = [2]")
+    host = SimulatedHost()
+    host.apply(config, early=True)
+    assert "vf-driver" not in host.writes
+    host.apply(config)
+    assert [name for name in host.world.devices if name.startswith("eth")] == ["eth0v0", "eth0v1"]
+    host.apply(config.replace(":10", ":11"), early=True)
+    assert "eth0v0" in host.world.devices
+
+
+def test_a_replaced_uplink_is_not_taken_from_under_its_users(monkeypatch):
+    monkeypatch.setattr(guard.routes, "gateway_routes", lambda _: [])
+    for old, expected in ((False, []), (True, ["p0 has address 203.0.113.5/24", "p0 has a place in theirs"])):
+        host = SimulatedHost(old)
+        host.world.devices["p0"] = Device(master="theirs", addresses={"203.0.113.5/24", "198.51.100.1/24"})
+        assert [text.partition(",")[0] for text in guard.objections(host.plan(PLAIN), host.observe(True))] == expected
+
+
+def test_a_lag_that_the_firmware_lacks_is_reported_and_not_tried_again():
+    host = SimulatedHost()
+    host.lag_master = False
+    assert [step.kind for step in host.apply(BONDED).left] == ["lag-wait"]
+    assert "eth0v0" in host.world.devices
 
 
 def test_ovs_restarts_only_for_a_policy_that_it_has_read_already():

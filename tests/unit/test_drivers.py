@@ -123,6 +123,13 @@ def test_only_a_connectx_4_lx_insists_on_an_inline_mode(tree, device):
     assert (step.after, step.is_met_by("none")) == ("transport", device != 0x1015)
 
 
+def test_a_nic_without_sr_iov_says_so(tree):
+    tree.pf(0x1017)
+    tree.files(f"bus/pci/devices/{PF0}", sriov_totalvfs=0)
+    with pytest.raises(ConfigError, match="has no SR-IOV"):
+        tree.plan()
+
+
 def test_a_bluefield_that_keeps_its_eswitch_says_so(tree):
     tree.pf(0xA2D6)
     with pytest.raises(ConfigError, match="this BlueField-2 manages its eswitch from its own Arm cores"):

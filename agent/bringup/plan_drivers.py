@@ -1,0 +1,63 @@
+"""Planning which VFs have a driver: none while the eswitch changes under them, and the host's own afterwards."""
+
+from collections.abc import Collection, Sequence
+from functools import partial
+
+from agent.bringup.draft import Draft
+from agent.bringup.plan_eswitch import upheaval
+from agent.bringup.settings import ABSENT, VF_NETDEV, Kind, vf_of
+from store.journal import Key
+from switchdev.model import Nic, Vf
+
+
+def plan_unbinding(draft: Draft, nics: Sequence[Nic], regrouped: Collection[str] = ()) -> None:
+    """`regrouped` NICs are unbound for their bond's sake."""
+    changes = [(nic, upheaval(draft, nic)) for nic in nics]
+    for nic, change in changes:
+        _unbind(draft, nic, everything=bool(change) or nic.pci in regrouped)
+    for nic, change in changes:
+        if (change or nic.pci in regrouped) and (nic.vfs or change.recount):
+            draft.set(Key(Kind.AUTOPROBE, nic.pci), False)
+
+
+def plan_binding(draft: Draft, nics: Sequence[Nic], pooled: Collection[tuple[str, int]] = ()) -> None:
+    """Bind the VFs, and set what only exists once they are bound."""
+    binding = []
+    for nic in nics:
+        key = Key(Kind.AUTOPROBE, nic.pci)
+        draft.set(key, draft.wanted.get(key, nic.autoprobe))
+        binding += [nic] if draft.value(key) else []
+    for nic in binding:
+        present = {vf.index: vf for vf in nic.vfs}
+        count = draft.value(Key(Kind.VF_COUNT, nic.pci))
+        for index in range(count if isinstance(count, int) else 0):
+            key = Key(Kind.VF_DRIVER, nic.pci, index)
+            vf = None if draft.is_remade(key) else present.get(index)
+            if _is_ours_to_bind(nic, vf, (nic.pci, index) in pooled) and draft.set(key, True):
+                draft.remake(partial(_of_vf_netdev, nic.pci, index))
+    for key, mtu in draft.each(Kind.MTU, binding):
+        # A VF in a VM or a namespace is out of sight, and its MTU is its user's business.
+        reserved = (vf := vf_of(draft.host, key)) is not None and vf.driver_override is not None
+        if key.role == VF_NETDEV and not reserved and (draft.value(key) is not ABSENT or draft.is_remade(key)):
+            draft.set(key, mtu, disruptive=draft.sibling(key, Kind.LINK_UP) is True)
+
+
+def _is_ours_to_bind(nic: Nic, vf: Vf | None, pooled: bool) -> bool:
+    """`vf` is None for one that this plan creates."""
+    if vf and vf.driver_override:
+        # Unless it was we who unbound it, it may be on its way to or from a VM.
+        return vf.driver is not None or not nic.autoprobe
+    # A lease would only take the host's driver off again.
+    return not pooled
+
+
+def _unbind(draft: Draft, nic: Nic, everything: bool) -> None:
+    for vf in nic.vfs:
+        # A VF's driver reads its MAC only when it binds.
+        new_mac = draft.wanted.get(Key(Kind.VF_MAC, nic.pci, vf.index), vf.mac) != vf.mac
+        if everything or new_mac:
+            draft.set(Key(Kind.VF_DRIVER, nic.pci, vf.index), False, disruptive=True, endangers=(vf.pci,))
+
+
+def _of_vf_netdev(pci: str, index: int, key: Key) -> bool:
+    return (key.pci, key.vf, key.role) == (pci, index, VF_NETDEV)
