@@ -4,6 +4,10 @@ import json
 import time
 
 CONFIG = "/etc/inhw/config.toml"
+# The lab's own udev rule then names only the uplinks.
+LEAVE_REPRESENTOR_NAMES = (
+    'sed -i \'s/=="p\\*"/=="p[01]"/\' /etc/udev/rules.d/75-lab-names.rules; udevadm control --reload'
+)
 TUNNEL_DEVICES = {"vxlan": "vxlan_sys_4789", "gre": "gre_sys", "geneve": "genev_sys_6081"}
 
 

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.lab.bringup_rig import LEAVE_REPRESENTOR_NAMES, mode_sets
+
 CHECKOUT = Path(__file__).parents[2]
 UNITS = "inhw.service inhw-apply.service inhw-early.service"
 REMOVE_LAB_COPY = "rm -rf /opt/inhw/src/* /usr/local/bin/inhw* /usr/local/lib/systemd/system/inhw*"
@@ -64,7 +66,7 @@ END
 """
 # What no step of packaging may change.
 FORWARDING = """
-cat /sys/class/net/r0100?v0/ifindex /sys/kernel/debug/labnic/*/mode_sets /run/openvswitch/ovs-vswitchd.pid
+cat /sys/class/net/r0100?v0/ifindex /run/openvswitch/ovs-vswitchd.pid
 ovs-vsctl list-ports br0
 """
 DIAGNOSTICS = """
@@ -85,13 +87,25 @@ def built(tmp_path_factory):
 def hosts(built, pair):
     for host in pair:
         host.put(built, "/root/dist")
-        host.sh(REMOVE_LAB_COPY)
+        host.sh(f"{REMOVE_LAB_COPY}; {LEAVE_REPRESENTOR_NAMES}")
     return pair
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def hv1(hosts):
+    """With the .deb installed."""
+    hosts[0].sh("rm -rf /opt/inhw; dpkg -i dist/*.deb", timeout=600)
     return hosts[0]
+
+
+@pytest.fixture(scope="module")
+def applied_by_unit(hv1):
+    hv1.write(CONFIG_PATH, FIRST_CONFIG)
+    hv1.sh("systemctl stop inhw; systemctl start inhw-apply", timeout=600)
+
+
+def forwarding(host):
+    return host.sh(FORWARDING).out, mode_sets(host)
 
 
 @pytest.fixture(autouse=True)
@@ -117,17 +131,20 @@ def assert_tunnel_in_hardware(host):
     ip netns exec vm ping -q -W 5 -c 50 -i 0.02 192.0.2.2 | grep ' 50 received'
     wait_for 10 grown
     """
-    host.until(round_of_pings, timeout=60)
+    host.until(round_of_pings, timeout=30)
 
 
+@pytest.mark.core
 def test_the_deb_installs_with_no_network(hv1):
-    hv1.sh("rm -rf /opt/inhw; dpkg -i dist/*.deb", timeout=600)
     assert hv1.sh(f"systemctl is-enabled {UNITS}").out.split() == ["enabled"] * 3
     assert hv1.sh(f"systemctl is-active {UNITS}", check=False).out.split() == ["active", "inactive", "inactive"]
     hv1.until("curl -fs 127.0.0.1:9947/metrics | grep ^inhw_flows")
     hv1.sh("ls /usr/lib/inhw/agent/commands/__pycache__/uninstall.*.pyc")
     hv1.sh("$(sed -n '1s/^#!//p' /usr/bin/inhw) -c 'import libvirt'")
     hv1.sh("test -x /usr/bin/inhw-hook; /etc/libvirt/hooks/qemu.d/inhw other start begin -", stdin="<domain/>")
+
+
+def test_the_units_are_valid(hv1):
     verify(hv1)
 
 
@@ -150,12 +167,12 @@ def test_restarting_the_daemon_does_not_apply(hv1):
     assert "mode legacy" in hv1.sh("devlink dev eswitch show pci/$LAB_PF0").out
 
 
-def test_the_late_unit_applies_from_scratch_in_its_sandbox(hv1):
-    hv1.sh("systemctl stop inhw; systemctl start inhw-apply", timeout=600)
+@pytest.mark.core
+def test_the_late_unit_applies_from_scratch_in_its_sandbox(hv1, applied_by_unit):
     assert hv1.sh("ovs-vsctl list-ports br0").out.split() == ["r01000v0", "r01000v1"]
 
 
-def test_a_reboot_brings_the_bonded_host_to_offload(hosts):
+def test_a_reboot_brings_the_bonded_host_to_offload(hosts, applied_by_unit):
     hv1, hv2 = hosts
     hv2.sh(FAR_END)
     hv1.sh(NETWORKD)
@@ -207,17 +224,17 @@ def test_the_daemon_sees_and_repairs_from_its_sandbox(hv1):
 
 
 def test_apply_sees_a_vf_in_use_from_its_sandbox(hv1):
-    before = hv1.sh(FORWARDING).out
+    before = forwarding(hv1)
     hv1.write(CONFIG_PATH, BONDED_CONFIG.replace("vfs = 1", "vfs = 2"))
     status = hv1.sh("systemctl restart inhw-apply", check=False, timeout=300).rc
     hv1.write(CONFIG_PATH, BONDED_CONFIG)
     assert status != 0
     hv1.until("journalctl -b -u inhw-apply | grep 'network namespace vm'")
-    assert hv1.sh(FORWARDING).out == before
+    assert forwarding(hv1) == before
 
 
 def test_upgrade_removal_and_purge_leave_traffic_running(hv1):
-    before, applied = hv1.sh(FORWARDING).out, hv1.sh(APPLY_RUNS).out
+    before, applied = forwarding(hv1), hv1.sh(APPLY_RUNS).out
     daemon = hv1.sh("systemctl show -p MainPID inhw").out
     hv1.sh("ip netns exec vm ping -i 0.2 192.0.2.2 > pings & echo $! > pinger")
 
@@ -235,7 +252,7 @@ def test_upgrade_removal_and_purge_leave_traffic_running(hv1):
     replies = hv1.sh("kill $(< pinger); grep -o 'icmp_seq=[0-9]* ttl' pings | tr -dc '0-9\\n'").out.split()
     assert len(replies) > 10
     assert sorted(map(int, replies)) == list(range(1, len(replies) + 1))
-    assert hv1.sh(FORWARDING).out == before
+    assert forwarding(hv1) == before
     assert_tunnel_in_hardware(hv1)
 
 
