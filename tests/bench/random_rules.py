@@ -5,6 +5,7 @@ Nothing here knows what inhw, Open vSwitch or the driver will make of a rule.
 
 import itertools
 import random
+import re
 import struct
 from dataclasses import dataclass, replace
 
@@ -55,7 +56,6 @@ done
 ovs-ofctl add-tlv-map br0 \\
     '{{class=0x102,type=0x80,len=4}}->tun_metadata0,{{class=0x102,type=0x81,len=8}}->tun_metadata1'
 ovs-ofctl -O OpenFlow15 add-meter br0 'meter=1 pktps bands=type=drop rate=100000'
-ovs-ofctl -O OpenFlow15 add-meter br0 'meter=2 kbps bands=type=drop rate=100000'
 ovs-ofctl -O OpenFlow15 add-groups br0 - << END
 group_id=1,type=all,bucket=output:pf0vf1,bucket=mod_dl_dst:02:00:00:00:00:77,output:pf0vf2
 group_id=2,type=select,bucket=output:pf0vf1,bucket=output:pf0vf2
@@ -78,12 +78,13 @@ SOURCES = {
     "gbp": ("p1", 1),
 }
 TUNNELS = ("vxlan", "geneve", "gre", "gbp")
-_OPENER_MAC, _LENGTH_TABLE = "02:cb:00:00:00:01", 252
+_OPENER_MAC, _LENGTH_TABLE, _METER_TABLE = "02:cb:00:00:00:01", 252, 253
 # The tunnels' own packets, the packets that open a connection, and a way for each source into table 1.
 COMMON_FLOWS = (
     f"in_port=p0,dl_dst={HOST_MAC},actions=local\n"
     f"in_port=veth0,dl_src={_OPENER_MAC},ip,actions=ct(commit,zone=1)\n"
     f"table={_LENGTH_TABLE},reg0=1/1,actions=output:pf0vf2\n"
+    f"table={_METER_TABLE},actions=meter:1\n"  # ovs-ofctl takes a meter only as a rule's first action
 ) + "".join(
     f"in_port={name},dl_src=02:ca:{index:02x}:00:00:00/ff:ff:ff:00:00:00,actions=resubmit(,1)\n"
     for index, name in enumerate(SOURCES)
@@ -145,11 +146,11 @@ _ACTIONS = {
     "any": (
         *("mod_dl_src:02:00:00:00:00:55", "mod_dl_dst:02:00:00:00:00:66", "load:0x66->eth_dst[8..15]"),
         *("mod_vlan_vid:6", "mod_vlan_pcp:3", "push_vlan:0x8100,mod_vlan_vid:7", "push_vlan:0x88a8,mod_vlan_vid:8"),
-        *("set_field:7->pkt_mark", "set_queue:1", "meter:1", "meter:2", "set_field:9->tun_id", "note:00.01"),
+        *("set_field:7->pkt_mark", "set_queue:1", "{meter}", "set_field:9->tun_id", "note:00.01"),
         f"check_pkt_larger(200)->reg0[0],resubmit(,{_LENGTH_TABLE})",
         "sample(probability=30000,collector_set_id=1)",
         "clone(mod_dl_dst:02:00:00:00:00:88,output:pf0vf2)",
-        "clone(meter:1,output:pf0vf2)",
+        "clone({meter},output:pf0vf2)",
         "move:eth_src[0..15]->eth_dst[0..15]",
         "multipath(symmetric_l4,0,hrw,4,0,reg2[0..3])",
     ),
@@ -258,7 +259,8 @@ class Rule:
             parts = [part for part in self.parts if part.stage == stage]
             match = [KINDS[self.kind].match, "" if stage else _TAGS[self.tags][1]]
             match += [part.text for part in parts if part.role == "match"]
-            actions = ",".join(part.text for part in parts if part.role != "match").replace("{next}", str(table + 1))
+            actions = ",".join(part.text for part in parts if part.role != "match")
+            actions = actions.format(next=table + 1, meter=f"resubmit(,{_METER_TABLE})")
             lines.append(f"table={table + stage},{','.join(filter(None, match))},actions={actions or 'drop'}")
         return "".join(f"{line}\n" for line in lines)
 
@@ -306,10 +308,10 @@ def _draw(chance, table):
 
 
 def _some(chance, table, traits, counts):
-    """Texts for the packet's traits, none of which names the same field as another."""
+    """Texts for the packet's traits, with no field matched twice, and no more pushed tags than OpenFlow allows."""
     texts = [text for trait in traits for text in table.get(trait, ())]
     chosen = chance.sample(texts, min(chance.choice(counts), len(texts)))
-    return list({text.partition("=")[0] if table is _MATCHES else text: text for text in chosen}.values())
+    return list({re.match(r"push_vlan|\w+=|.*", text)[0]: text for text in chosen}.values())
 
 
 def _stage(chance, stage, traits, jumps):

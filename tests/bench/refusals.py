@@ -91,7 +91,7 @@ PROOFS = (
     Proof("vlan-action", "replaces", "must have VLAN protocol match"),
     Proof("vlan-action", "twice", "Acting twice"),
     Proof("vlan-action", "pushes", "Total vlans"),
-    Proof("meter", alone="meter:"),
+    Proof("meter", alone="meter"),
     Proof("length-check", alone="check_pkt_larger"),
     Proof("nic-action", "drop", "forward/drop|forward.drop|Drop with modify header"),
     Proof("nic-action", "last action", "forward/drop"),
