@@ -12,9 +12,9 @@ from offload_checks.causes.ports import Ports
 from offload_checks.causes.shape import Shape, skeleton
 from offload_checks.causes.subject import Subject
 from offload_checks.causes.table import Clue
-from offload_checks.causes.versions import parse_version
 from offload_checks.flows import Cause, Flow, Verdict
 from offload_checks.host import HostState
+from ovs_flows.version import parse_ovs_version
 
 _PEER = re.compile(r"set\(tunnel\((?:[^()]{0,200}?,)?(?:ipv6_)?dst=([0-9a-f:.]+)")
 _MOST_MESSAGES = 100
@@ -26,7 +26,7 @@ class _Judge:
     def __init__(self, flows: Sequence[Flow], host: HostState, lines: Sequence[str], ovs_version: str | None) -> None:
         self.host = host
         self.ports = Ports(host)
-        self.version = parse_version(ovs_version or (host.switch.version if host.switch else None))
+        self.version = parse_ovs_version(ovs_version or (host.switch.version if host.switch else None))
         drivers = {nic.driver or "" for nic in (host.inventory.nics if host.inventory else ()) if nic.eswitch}
         recognised = dict.fromkeys(recognise(line, drivers) for line in dict.fromkeys(lines))
         in_tc = [flow for flow in flows if flow.layer == "tc" and not flow.orphaned]

@@ -8,7 +8,7 @@ _VERSION = re.compile(r"v?([0-9]{1,3})\.([0-9]{1,3})(?:\.([0-9]{1,4}))?")
 
 
 def parse_version(text: str | None) -> Version | None:
-    """Read `3.5`, `2.17.12` or `6.12.0-amd64`."""
+    """Read a kernel's release, such as `6.12.0-amd64`. For Open vSwitch's, see `ovs_flows.version`."""
     found = _VERSION.match((text or "").strip())
     return (int(found[1]), int(found[2]), int(found[3] or 0)) if found else None
 

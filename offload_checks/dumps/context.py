@@ -1,4 +1,4 @@
-"""What the lines around a dump say about it: the command that took it, port names, the OVS version."""
+"""What the lines around a dump say about it: the command that took it, and port names."""
 
 import re
 
@@ -15,11 +15,6 @@ _TYPE = re.compile(r"(?<![\w-])type=[\"']?([a-z,-]{1,80})")
 _TC = re.compile(r"(?<![\w-])tc\s+(?:-\S{1,20}\s+(?:\w{1,20}\s+)?){0,8}(?:f|fil\w{0,3}|monitor)\b")
 _DEVICE = re.compile(r"\bdev\s+([\w.-]{1,15})(?![\w.-])")
 _PORT = re.compile(r"port ([0-9]{1,5}): ([\w.-]{1,15})(?: \(|$)")
-_VERSION = re.compile(
-    r"(?:open ?vswitch\)?|ovs)(?:[ _]version|-switch|-common|[23]\.[0-9]{1,2})?[\s:=\"'v-]{1,40}"
-    r"([23]\.[0-9]{1,2}(?:\.[0-9]{1,2})?)(?![0-9]|\.[0-9])",
-    re.IGNORECASE,
-)
 _NO_OUTPUT = re.compile(r"\b(?:nothing|empty|no (?:output|flows?|results?))\b", re.IGNORECASE)
 _ANOTHER_DUMP = re.compile(r"offload|software|\bdump\b", re.IGNORECASE)
 _TYPES: dict[str, Placement] = {
@@ -78,8 +73,3 @@ def datapath_port(line: str) -> tuple[str, str] | None:
     """A number and its name, from a line of `dpctl/show`."""
     found = _PORT.match(line)
     return (found[1], found[2]) if found else None
-
-
-def ovs_version(line: str) -> str | None:
-    found = _VERSION.search(line)
-    return found[1] if found else None

@@ -11,6 +11,7 @@ from offload_checks.dumps import context, tc_json, tc_text, text
 from offload_checks.dumps.flower import Record, flower_flow
 from offload_checks.dumps.unwrap import Unwrapper, flow_start
 from offload_checks.flows import Flow, join
+from ovs_flows.version import find_ovs_version
 
 _OVS_LOG = re.compile(r"\|[0-9]{5,10}\|[\w()-]{1,80}\|[A-Z]{3,4}\|")
 # A wrapped log line that ends like this goes on with a flow, which was not dumped.
@@ -145,7 +146,7 @@ class _Reader:
         self.prose = "" if message else line[-300:]
         if message and len(self.messages) < _MOST_MESSAGES:
             self.messages.setdefault(message, whole)
-        if version := context.ovs_version(line):
+        if version := find_ovs_version(line):
             self.dump.versions.add(version)
         if port := context.datapath_port(line):
             self.dump.port_names.add(port)

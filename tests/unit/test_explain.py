@@ -75,6 +75,9 @@ def test_the_version_comes_from_the_option_or_else_the_text(explain):
     text = 'ovs_version: "2.17.9"\n' + GRE.replace("dp:tc, actions:", "dp:ovs, actions:meter(1),").replace("csum|", "")
     assert "ovs-too-old" in explain(text)[1]
     assert "ovs-too-old" not in explain(text, "--ovs-version", "3.5")[1]
+    nvidia = "2.9.2-0011-25.02-based-3.3.3"
+    assert "ovs-too-old" not in explain(text, "--ovs-version", nvidia)[1]
+    assert json.loads(explain(text.replace("2.17.9", nvidia), "--json")[1])["ovs_version"] == "3.3.3"
     assert explain(text, "--ovs-version", "latest")[0] == 2
 
 
