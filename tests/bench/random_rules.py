@@ -30,9 +30,8 @@ ip tuntap add tap0 mode tap
 ip link add veth0 type veth peer name outer
 ovs-vsctl set Open_vSwitch . other_config:hw-offload=true other_config:vlan-limit=2
 tunnel() {{ echo "-- add-port br0 $1 -- set Interface $1 type=$2 options:remote_ip=$3 options:key=flow ${{*:4}}"; }}
-ovs-vsctl --id=@bridge create Bridge name=br0 fail_mode=secure other_config:hwaddr='"{HOST_MAC}"' ports=@port \\
-    -- --id=@port create Port name=br0 interfaces=@local -- --id=@local create Interface name=br0 type=internal \\
-    -- add Open_vSwitch . bridges @bridge -- --id=@ipfix create IPFIX targets='"127.0.0.1:4739"' \\
+ovs-vsctl add-br br0 -- set-fail-mode br0 secure -- set Bridge br0 other_config:hwaddr={HOST_MAC}
+ovs-vsctl -- --id=@bridge get Bridge br0 -- --id=@ipfix create IPFIX targets='"127.0.0.1:4739"' \\
     -- create Flow_Sample_Collector_Set id=1 bridge=@bridge ipfix=@ipfix > /dev/null
 ovs-vsctl $(printf -- '-- add-port br0 %s ' p0 p1 pf0vf0 pf0vf1 pf0vf2 pf1vf0 tap0 veth0) \\
     -- add-port br0 int0 -- set Interface int0 type=internal \\

@@ -2,12 +2,11 @@
 
 import contextlib
 import json
-import socket
-import struct
 import time
 from dataclasses import dataclass
 
 from tests.lab.card_rig import endpoint, switchdev
+from tests.lab.frames import ipv4
 from tests.lab.labkit.disk import PYTHON
 
 FLOWS, CROWD = f"{PYTHON} /opt/lab/tools/flows.py", 2100
@@ -22,28 +21,6 @@ for round in itertools.count():
         wire.send(frame[:34] + (round % 60000 + 1).to_bytes(2) + frame[36:] if varied else frame)
     time.sleep(0.2)
 """
-
-
-def udp():
-    return struct.pack("!4H", 4000, 9, 40, 0) + bytes(32)
-
-
-def tcp(flags=0x02):
-    return struct.pack("!2H2I2B3H", 4000, 21, 1, 0, 0x50, flags, 1000, 0, 0) + bytes(20)
-
-
-def ipv4(protocol=17, payload=None, fragment=0, source=1):
-    payload = udp() if payload is None else payload
-    addresses = bytes([203, 0, 113, source, 203, 0, 113, 200])
-    header = struct.pack("!2B3H2BH", 0x45, 0, 20 + len(payload), 1, fragment, 64, protocol, 0) + addresses
-    checksum = 0xFFFF - sum(struct.unpack("!10H", header)) % 0xFFFF
-    return b"\x08\x00" + header[:10] + checksum.to_bytes(2) + header[12:] + payload
-
-
-def ipv6(protocol=17, payload=None):
-    payload = udp() if payload is None else payload
-    addresses = b"".join(socket.inet_pton(socket.AF_INET6, f"2001:db8::{host}") for host in (1, 2))
-    return b"\x86\xdd" + struct.pack("!IH2B", 6 << 28, len(payload), protocol, 255) + addresses + payload
 
 
 @dataclass(frozen=True)
@@ -100,7 +77,7 @@ class Traffic:
 
     def wait_for_flows(self):
         wanted = " && ".join(f"[[ $dump == *dst={mac}* ]]" for mac in self.macs.values())
-        self.host.until(f'dump=$(ovs-appctl dpctl/dump-flows); echo "$dump"; {wanted}', timeout=120)
+        self.host.until(f'dump=$(ovs-appctl dpctl/dump-flows); echo "$dump"; {wanted}', timeout=60)
 
     def flows(self, report, name):
         """The case's flows, stage by stage."""
@@ -111,7 +88,9 @@ class Traffic:
         return [flow["cause"] and flow["cause"]["id"] for flow in self.flows(report, name)]
 
     def stop(self):
-        self.host.sh(f"kill {' '.join(self.pids)}")
+        if self.pids:
+            self.host.sh(f"kill {' '.join(self.pids)}")
+        self.pids = []
 
 
 def bridge(host, vfs):
@@ -145,7 +124,7 @@ def causes_by_ufid(report, among=None):
 
 def check(host, options="", until=lambda report: True):
     """Run check. Where a cause needs packets to fall within the interval, a starved guest gets more tries."""
-    deadline = time.monotonic() + 120
+    deadline = time.monotonic() + 40
     while True:
         result = host.sh(f"inhw check --json --all {options}", check=False, timeout=300)
         assert result.rc in (0, 1), result.err

@@ -4,18 +4,15 @@ The tests share one host and change it as they go, so their order matters.
 """
 
 import json
-import struct
 
 import pytest
 
 from agent.cli import run
-from tests.lab.card_rig import KNOBS
-from tests.lab.causes_rig import CROWD, Case, Traffic, bridge, causes_by_ufid, check, crowded, ipv4, ipv6, tcp, udp
+from tests.lab.causes_rig import CROWD, Case, Traffic, bridge, causes_by_ufid, check, crowded
+from tests.lab.frames import arp, echo, ipv4, ipv6, ipv6_fragment, solicitation, tagged, tcp
 
 OUT = "output:pf0vf1"
 FIRST_FRAGMENT = ipv4(fragment=0x2000)
-ARP = b"\x08\x06" + struct.pack("!2H2BH", 1, 0x0800, 6, 4, 1) + bytes(38)
-SOLICITATION = ipv6(58, bytes([135]) + bytes(7) + bytes(range(1, 17)))
 
 # ERSPAN is left out: its options make the openvswitch module of Debian's 6.12 log a kernel warning.
 CASES = {
@@ -28,9 +25,7 @@ CASES = {
     "flow label": Case("unsupported-match", "label", f"ipv6,ipv6_label=0,actions={OUT}", ipv6()),
     "set mark": Case("unsupported-rewrite", "skb_mark", f"actions=set_field:7->pkt_mark,{OUT}"),
     "queue": Case("unsupported-rewrite", "skb_priority", f"actions=set_queue:1,{OUT}"),
-    "ipv6 fragment": Case(
-        "ipv6-fragment", "frag", f"actions={OUT}", ipv6(44, bytes([17, 0, 0, 1, 0, 0, 0, 1]) + udp())
-    ),
+    "ipv6 fragment": Case("ipv6-fragment", "frag", f"actions={OUT}", ipv6_fragment()),
     "fragment nat": Case("fragment-rewrite", "frag", f"ip,actions=mod_nw_src:192.0.2.9,{OUT}", FIRST_FRAGMENT),
     "odd protocol": Case(
         "rewrite-protocol", "proto=99", f"ip,nw_proto=99,actions=mod_nw_src:192.0.2.9,{OUT}", ipv4(99)
@@ -41,7 +36,7 @@ CASES = {
         "actions=" + ",".join(f"mod_dl_src:02:00:00:00:01:0{n},{OUT}" for n in range(9)),
     ),
     "ftp": Case("ct-helper", "helper=ftp", f"tcp,actions=ct(commit,alg=ftp),{OUT}", ipv4(6, tcp())),
-    "vlan range": Case("vlan-mask", "vid", f"vlan_tci=0x1000/0x1f00,actions={OUT}", b"\x81\0\0\5" + ipv4(), "/outer"),
+    "vlan range": Case("vlan-mask", "vid", f"vlan_tci=0x1000/0x1f00,actions={OUT}", tagged(ipv4()), "/outer"),
     "conntrack": Case("recirc-unsupported", "recirc", f"ip,actions=ct(table={{1}})\ntable={{1}},actions={OUT}"),
     # What the NIC refuses.
     "to a tap": Case("port-off-eswitch", "vnet3", "actions=output:vnet3"),
@@ -57,44 +52,49 @@ CASES = {
     "sctp": Case("sctp-match", "sctp", f"sctp,tp_dst=9,actions={OUT}", ipv4(132)),
     "mpls": Case("mpls", "push_mpls", f"ip,actions=push_mpls:0x8847,{OUT}"),
     "ecn": Case("nic-rewrite", "ECN", f"udp,actions=set_field:2->ip_ecn,{OUT}"),
-    "no verdict": Case("nic-action", "ct", "ip,actions=ct(commit)"),
-    # The card refuses a meter without a word, and nothing may be blamed for that.
-    "meter": Case("unknown", "meter", f"actions=meter:1,{OUT}"),
+    "set twice": Case("nic-rewrite", "twice", f"udp,actions=mod_tp_dst:1,{OUT},mod_tp_dst:2,output:pf0vf2"),
+    "vlan priority": Case("vlan-action", "priority", f"actions=mod_vlan_pcp:3,{OUT}", tagged(ipv4())),
+    "icmp type": Case("nic-match", "icmp(type=8", f"icmp,icmp_type=8,actions={OUT}", ipv4(1, echo())),
+    "commit": Case("ct-unavailable", "MLX5_TC_CT", f"ip,actions=ct(commit),{OUT}", offline=False),
+    "meter": Case("meter", "ConnectX-5", f"actions=meter:1,{OUT}"),
+    "length": Case(
+        "length-check",
+        "dmfs",
+        f"actions=check_pkt_larger(200)->reg0[0],resubmit(,{{1}})\ntable={{1}},reg0=0,actions={OUT}",
+    ),
     "silent peer": Case("tunnel-neighbour", "198.51.100.2", "actions=output:near", offline=False),
     # The host.
     "legacy port": Case("legacy-mode", "p1", "actions=output:p1", offline=False),
     "feature off": Case("tc-offload-off", "pf0vf1", "actions=output:pf0vf0", source="b/nic", offline=False),
     "no qdisc": Case("missing-qdisc", "pf0vf2", "actions=output:pf0vf0", source="c/nic", offline=False),
     # What belongs on the CPU.
-    "arp": Case("arp", "ARP", f"arp,arp_op=1,actions={OUT}", ARP),
-    "nd": Case("neighbour-discovery", "135", "icmp6,icmp_type=135,actions=controller", SOLICITATION),
+    "arp": Case("arp", "ARP", f"arp,arp_op=1,actions={OUT}", arp()),
+    "nd": Case("neighbour-discovery", "135", "icmp6,icmp_type=135,actions=controller", ipv6(58, solicitation())),
     "lldp": Case("link-control", "LLDP", "actions=controller", b"\x88\xcc" + bytes(46)),
     "broadcast": Case("flood", "broadcast", f"actions={OUT},local", destination="ff:ff:ff:ff:ff:ff"),
 }
 EXPECTED = {"arp", "nd", "lldp", "broadcast"}
-# Only the driver's own words tell these.
-NEW_FLOWS = "udp,actions=move:udp_src->reg0[0..15]"
+# Only the driver's own words tell that the firmware lacks these.
+WITHHELD = "push_vlan_2:outer_ipv4_ttl"
+NEW_FLOWS, PUSH = "actions=move:udp_src->reg0[0..15]", "push_vlan:0x8100,mod_vlan_vid:5"
 TRACED = {
-    "vlan": Case(
-        "vlan-action", "firmware vlan actions", f"{NEW_FLOWS},push_vlan:0x8100,mod_vlan_vid:5,{OUT}", varied=True
-    ),
-    "gre": Case("tunnel-type", "Unsupported tunnel", f"{NEW_FLOWS},output:gre2", varied=True),
+    "vlan": Case("vlan-action", "vlan push action is not", f"udp,{NEW_FLOWS},{PUSH},{PUSH},{OUT}", varied=True),
+    "ttl": Case("nic-match", "Matching on TTL", f"udp,nw_ttl=64,{NEW_FLOWS},{OUT}", varied=True),
 }
 
-FAULTS = f"""
-echo 1 > {KNOBS}/no_vxlan_ports
-ovs-vsctl set Open_vSwitch . other_config:hw-offload=true
+FAULTS = """
+ovs-vsctl set Open_vSwitch . other_config:hw-offload=true other_config:vlan-limit=2
 ip tuntap add vnet3 mode tap
 ip link add veth0 type veth peer name outer
 for port in p0 p1 vnet3 veth0 outer br0; do ip link set $port up; done
 ethtool -K p0 hw-tc-offload on
 ip address add 198.51.100.1/24 dev p0
 ip neighbour add 198.51.100.3 lladdr 02:00:00:00:00:33 dev p0
-tunnel() {{ echo "-- add-port br0 $1 -- set Interface $1 type=$2 options:remote_ip=$3 options:key=$4 ${{*:5}}"; }}
+tunnel() { echo "-- add-port br0 $1 -- set Interface $1 type=$2 options:remote_ip=$3 options:key=$4 ${*:5}"; }
 ovs-vsctl add-port br0 vnet3 -- add-port br0 veth0 -- add-port br0 p1 \\
     $(tunnel near vxlan 198.51.100.2 1) $(tunnel far vxlan 192.0.2.77 2) \\
     $(tunnel odd vxlan 198.51.100.3 3 options:dst_port=8472) \\
-    $(tunnel gre1 gre 198.51.100.3 4 options:csum=true) $(tunnel gre2 gre 198.51.100.3 5)
+    $(tunnel gre1 gre 198.51.100.3 4 options:csum=true)
 ovs-ofctl -O OpenFlow15 add-group br0 group_id=1,type=select,bucket=output:pf0vf1,bucket=output:pf0vf2
 ovs-ofctl -O OpenFlow15 add-meter br0 'meter=1 pktps bands=type=drop rate=1000'
 ethtool -K pf0vf1 hw-tc-offload off
@@ -113,6 +113,8 @@ done > /run/tc-text
 @pytest.fixture(scope="module")
 def plain(hv):
     """One ordinary flow, which lasts through every test."""
+    hv.set_firmware(without=WITHHELD)
+    hv.sh("reload_driver")
     bridge(hv, 3)
     traffic = Traffic(hv, {"plain": CASES["healthy"]}, first=80)
     traffic.wait_for_flows()
@@ -121,30 +123,22 @@ def plain(hv):
 
 @pytest.fixture(scope="module")
 def traffic(hv, plain):
+    hv.set_firmware(fail="ADD_VXLAN_UDP_DPORT:all")
     hv.sh(FAULTS, timeout=300)
     traffic = Traffic(hv, CASES)
     traffic.wait_for_flows()
     return traffic
 
 
+def check_with_leaks(hv, traffic):
+    return check(hv, until=lambda report: any(traffic.causes(report, "silent peer")))
+
+
 @pytest.fixture(scope="module")
-def reports(hv, traffic):
-    """With the text of OVS's dump, and with that of tc's."""
-
-    def leaks_show(report):
-        return all(any(traffic.causes(report, name)) for name in ("silent peer", "from the host"))
-
-    report = check(hv, until=leaks_show)
+def report(hv, traffic):
+    report = check_with_leaks(hv, traffic)
     hv.sh(SAVE)
-    with crowded(hv):
-        busy = check(hv, until=leaks_show)
-    traffic.stop()
-    return report, busy
-
-
-@pytest.fixture(scope="module")
-def report(reports):
-    return reports[0]
+    return report
 
 
 @pytest.fixture(scope="module")
@@ -162,6 +156,7 @@ def assert_named(flows, case):
         assert case.cause is None or case.evidence in flow["cause"]["evidence"], flow
 
 
+@pytest.mark.core
 def test_offload_off(hv, plain):
     assert plain.causes(check(hv, "--interval 0"), "plain") == ["offload-off"]
 
@@ -170,6 +165,7 @@ def test_at_least_twenty_causes_are_provoked():
     assert len({case.cause for name, case in CASES.items() if name not in EXPECTED} - {None, "unknown"}) >= 20
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("name", CASES)
 def test_check_names_the_cause(traffic, report, name):
     flows = traffic.flows(report, name)
@@ -177,6 +173,7 @@ def test_check_names_the_cause(traffic, report, name):
     assert all(flow["cause"]["expected"] == (name in EXPECTED) for flow in flows if flow["cause"])
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("files", ["flows", "tc-text", "tc-json", "tc-text flows tc-json"])
 def test_explain_agrees_with_check(traffic, report, saved, files, capsys):
     assert run(["explain", "--json", *(str(saved / name) for name in files.split())]) == 1
@@ -194,8 +191,9 @@ def test_explain_agrees_with_check(traffic, report, saved, files, capsys):
     assert ours == theirs
 
 
-def test_a_busy_host_gets_the_same_causes_from_tc_alone(reports):
-    report, busy = reports
+def test_a_busy_host_gets_the_same_causes_from_tc_alone(hv, traffic, report):
+    with crowded(hv):
+        busy = check_with_leaks(hv, traffic)
     assert busy["summary"]["flows"]["hardware"] > CROWD
     causes = causes_by_ufid(report)
     assert causes_by_ufid(busy, among=causes) == causes
@@ -209,8 +207,9 @@ def test_the_flow_limit_is_reported_for_the_host(hv, report):
         hv.sh("ovs-appctl upcall/set-flow-limit 200000; ovs-appctl revalidator/resume")
 
 
-def test_a_trace_names_what_the_firmware_lacks(hv, report):
-    hv.sh(f"echo 1 | tee {KNOBS}/no_vlan_actions {KNOBS}/no_gre; ovs-appctl revalidator/purge")
+@pytest.mark.core
+def test_a_trace_names_what_the_firmware_lacks(hv, traffic, report):
+    traffic.stop()
     traffic = Traffic(hv, TRACED, first=70)
     traffic.wait_for_flows()
     traced = check(

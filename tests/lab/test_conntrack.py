@@ -5,7 +5,8 @@ import json
 import pytest
 
 from agent.cli import run
-from tests.lab.causes_rig import Case, Traffic, bridge, causes_by_ufid, check, crowded, ipv4, tcp
+from tests.lab.causes_rig import Case, Traffic, bridge, causes_by_ufid, check, crowded
+from tests.lab.frames import echo, ipv4, tcp
 
 # A firewall that translates a's address. Traffic of the cases below never gets here: their rules rank higher.
 FIREWALL = """
@@ -40,13 +41,18 @@ def pipeline(first="", second="", last="ip"):
 
 
 TRUNCATE = "output(port=pf0vf1,max_len=64),"
-ECHO = ipv4(1, bytes([8, 0, 0xF7, 0xFF]) + bytes(28))
 CASES = {
-    "first stage": Case("unsupported-action", "trunc", pipeline(first=TRUNCATE), ipv4(source=2)),
-    "second stage": Case("unsupported-action", "trunc", pipeline(second=TRUNCATE), ipv4(source=3)),
-    "invalid": Case("ct-state", "+inv", pipeline(last="ip,ct_state=+trk+inv"), ipv4(6, tcp(flags=0), source=4)),
-    "ping": Case("ct-protocol", "icmp", "icmp,actions=ct(commit,zone=3),output:pf0vf1", ECHO),
-    "one way": Case("ct-one-way-udp", "udp", "udp,actions=ct(zone=4),output:pf0vf1", ipv4(source=5)),
+    "first stage": Case("unsupported-action", "trunc", pipeline(first=TRUNCATE), ipv4(source="203.0.113.2")),
+    "second stage": Case("unsupported-action", "trunc", pipeline(second=TRUNCATE), ipv4(source="203.0.113.3")),
+    "invalid": Case("ct-state", "+inv", pipeline(last="ip,ct_state=+trk+inv"), ipv4(6, tcp(flags=0))),
+    "ping": Case("ct-protocol", "icmp", "icmp,actions=ct(commit,zone=3),output:pf0vf1", ipv4(1, echo())),
+    "one way": Case("ct-one-way-udp", "udp", "udp,actions=ct(zone=4),output:pf0vf1"),
+    "no module": Case("kernel-module", "act_mpls", "ip,actions=push_mpls:0x8847,output:pf0vf1"),
+    "no verdict": Case("nic-action", "no output", "ip,actions=ct(commit,zone=8),ct_clear"),
+    # Older drivers refuse these, or keep their packets on the CPU.
+    "committed one way": Case(None, "", "udp,actions=ct(commit,zone=5),output:pf0vf1"),
+    "bare commit": Case(None, "", "udp,actions=ct(commit,zone=6)"),
+    "rewrite first": Case(None, "", "udp,actions=mod_tp_dst:10,ct(commit,zone=9),output:pf0vf1"),
 }
 
 
@@ -69,7 +75,8 @@ def traffic(host):
 def report(host, traffic):
     def settled(report):
         stages = [len(traffic.flows(report, name)) for name in CASES]
-        return stages == [3, 3, 3, 1, 1] and all(any(traffic.causes(report, name)) for name in CASES)
+        as_meant = (any(traffic.causes(report, name)) == bool(case.cause) for name, case in CASES.items())
+        return stages[:3] == [3, 3, 3] and set(stages[3:]) == {1} and all(as_meant)
 
     return check(host, until=settled)
 
@@ -78,6 +85,7 @@ def busy(report):
     return [flow for flow in report["flows"] if flow["rate"]]
 
 
+@pytest.mark.core
 def test_a_translated_connection_runs_in_hardware_at_every_stage(host):
     host.write("/run/server.py", SERVER)
     host.write("/run/client.py", CLIENT)
@@ -97,6 +105,7 @@ def test_a_translated_connection_runs_in_hardware_at_every_stage(host):
     assert (report["status"], report["causes"]) == ("fine", [])
 
 
+@pytest.mark.core
 @pytest.mark.parametrize(("name", "broken"), [("first stage", 0), ("second stage", 1)])
 def test_later_stages_name_the_one_that_broke(traffic, report, name, broken):
     flows = traffic.flows(report, name)
@@ -106,17 +115,35 @@ def test_later_stages_name_the_one_that_broke(traffic, report, name, broken):
     assert all(culprit["ufid"] in flow["cause"]["evidence"] and "trunc" in flow["cause"]["evidence"] for flow in later)
 
 
+@pytest.mark.core
 def test_a_state_that_the_card_refuses_is_named_with_its_stage(traffic, report):
     last = traffic.flows(report, "invalid")[-1]
     assert (last["place"], last["layer"], last["cause"]["id"]) == ("software", "tc", "ct-state"), last
     assert last["cause"]["evidence"] == f"stage recirc_id({last['chain']:#x}): ct_state(+inv)"
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("name", ["ping", "one way"])
 def test_a_connection_that_is_not_in_the_card(traffic, report, name):
     (flow,) = traffic.flows(report, name)
     assert (flow["place"], flow["cause"]["id"]) == ("hardware", CASES[name].cause), flow
     assert CASES[name].evidence in flow["cause"]["evidence"]
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("name", ["no module", "no verdict"])
+def test_a_refusal_of_this_kernel(traffic, report, name):
+    (flow,) = traffic.flows(report, name)
+    assert (flow["place"], flow["cause"]["id"]) == ("software", CASES[name].cause), flow
+    assert CASES[name].evidence in flow["cause"]["evidence"]
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.cause is None])
+def test_what_this_driver_offloads_is_not_blamed(traffic, report, name):
+    (flow,) = traffic.flows(report, name)
+    assert (flow["place"], flow["software_rate"], flow["cause"]) == ("hardware", 0, None), flow
+    assert flow["packets"] > flow["software_packets"]
 
 
 def test_a_busy_host_follows_the_same_chains_from_tc_alone(host, traffic, report):
