@@ -6,7 +6,7 @@ import pytest
 
 from agent.cli import run
 from agent.exits import Exit
-from agent.selftest_report import exit_status, report_json, report_lines
+from agent.selftest_report import exit_status, explanation, report_json, report_lines
 from offload_checks.flows import Flow
 from offload_checks.host import HostState
 from offload_checks.sample import Sample
@@ -167,6 +167,25 @@ def test_a_refusal_gives_the_cause():
     pushing = flow("there", 50, 0, subnet=2, place="software", actions="push_vlan(vid=7,pcp=0),rep01")
     row = row_for([pushing], "vlan", messages=["mlx5_core: firmware vlan actions is not supported"])
     assert (row.result, row.cause.id, row.final) == ("fail", "vlan-action", True)
+
+
+@pytest.mark.parametrize(
+    ("steering", "pushed", "answered", "result"),
+    [("smfs", 50, 50, "pass"), ("dmfs", 50, 50, "fail"), ("smfs", 0, 50, "fail"), ("smfs", 50, 49, "fail")],
+)
+def test_a_card_that_pops_tags_only_from_the_wire_passes_on_the_push(steering, pushed, answered, result):
+    card = {"vendor_id": 0x15B3, "device_id": 0x1017, "driver": "mlx5_core", "params": {"flow_steering_mode": steering}}
+    inventory = host()
+    state = HostState(replace(inventory, nics=tuple(replace(nic, **card) for nic in inventory.nics)))
+    flows = [
+        flow("there", 50, pushed, 0, 2, "hardware" if pushed else "software", "push_vlan(vid=7,pcp=0),rep01"),
+        flow("back", answered, 0, 0, 2, "software", "pop_vlan,rep00"),
+    ]
+    row = judge(FEATURES["vlan"], PORTS, Traffic(50, answered), Sample(clock=1), Sample(state, flows, clock=2), ())
+    assert row.result == result
+    if result == "pass":
+        assert (row.hardware, row.software, row.cause) == (50, 50, None)
+        assert "only the push is proved" in explanation(row)[1]
 
 
 @pytest.mark.parametrize(
