@@ -2,6 +2,7 @@
 
 from offload_checks.causes.versions import Version, parse_version
 from offload_checks.doctor.facts import CannotCheck, Facts, Problem, Problems
+from ovs_flows.version import parse_ovs_version
 
 _TC_OPTIONS = ("NET_SCH_INGRESS", "NET_CLS_FLOWER", "NET_CLS_ACT", "NET_ACT_MIRRED", "NET_ACT_GACT")
 # Each range runs from the first release that matches on tunnel flags to the one that stopped.
@@ -54,6 +55,6 @@ def matches_tunnel_flags(facts: Facts) -> bool:
 
 
 def _ovs_version(facts: Facts) -> Version:
-    if (found := parse_version(facts.switch.version)) is None:
+    if (found := parse_ovs_version(facts.switch.version)) is None:
         raise CannotCheck("the OVS database does not give ovs_version")
     return found

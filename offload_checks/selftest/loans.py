@@ -50,7 +50,7 @@ def borrowed(loans: Sequence[Loan]) -> Iterator[list[Namespace]]:
             stack.callback(namespace.close)
         stack.enter_context(_watched(partial(give_back, namespaces)))
         try:
-            record.save(Record(_boot_id(), tuple(loans)))
+            record.save(Record(journal.current_boot(), tuple(loans)))
             yield namespaces
         finally:
             _ignore_signals()
@@ -67,7 +67,7 @@ def give_back(namespaces: Sequence[Namespace] = ()) -> bool:
     # The VFs fall silent before their ports return to a bridge with other people's traffic.
     steps: list[Callable[[], None]] = [namespace.empty for namespace in namespaces]
     steps.append(partial(bridge.remove, found.loans))
-    if found.boot_id == _boot_id():
+    if found.boot_id == journal.current_boot():
         steps.append(partial(_restore_links, found.loans))
     problems = []
     for step in [*steps, trace.sweep]:
@@ -152,7 +152,3 @@ def _end(number: int, _frame: FrameType | None) -> None:
 def _ignore_signals() -> None:
     for number in _ENDING_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
-
-
-def _boot_id() -> str:
-    return journal.BOOT_ID.read_text().strip()

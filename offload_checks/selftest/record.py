@@ -3,10 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-import msgspec
-
-from store.errors import StoreError
-from store.files import write_atomically
+from store import state_file
 
 # Not under /run: the bridge is in OVS's database, which outlives a boot.
 PATH = Path("/var/lib/inhw/selftest.json")
@@ -41,27 +38,11 @@ class Record:
 
 
 def save(record: Record) -> None:
-    try:
-        PATH.parent.mkdir(mode=0o755, parents=True, exist_ok=True)
-        write_atomically(PATH, msgspec.json.encode(record) + b"\n")
-    except OSError as error:
-        raise StoreError(f"writing {PATH}: {error.strerror}. inhw borrows no VF that it can't record.") from error
+    state_file.write(PATH, record, "inhw borrows no VF that it can't record.", indented=False)
 
 
 def load() -> Record | None:
-    try:
-        document = msgspec.json.decode(PATH.read_bytes(), type=dict)
-        if (version := document.get("version")) != VERSION:
-            raise StoreError(f"{PATH}: format version {version}, but this inhw reads {VERSION}. Upgrade inhw.")
-        return msgspec.convert(document, Record)
-    except FileNotFoundError:
-        return None
-    except OSError as error:
-        raise StoreError(f"{PATH}: {error.strerror}. Run inhw as root.") from error
-    except (msgspec.DecodeError, UnicodeError) as error:
-        raise StoreError(
-            f"{PATH} is damaged ({error}). Delete it, then run `inhw selftest --clean` and `inhw apply`."
-        ) from error
+    return state_file.read(PATH, Record, VERSION, "Delete it, then run `inhw selftest --clean` and `inhw apply`.")
 
 
 def clear() -> None:

@@ -105,6 +105,7 @@ HARMLESS = {
     "an idle tunnel with no neighbour": make.route(make.flows(HOST), neighbour=None),
     "NVIDIA's own driver": make.kernel(HOST, options=without(OPTIONS, "MLX5_CLS_ACT"), out_of_tree=("mlx5_core",)),
     "OVS 3.5.0 on an older kernel": make.kernel(make.switch(HOST, version="3.5.0"), release="6.8.0-31-generic"),
+    "NVIDIA's own OVS": make.switch(HOST, version="2.9.2-0011-25.02-based-3.3.3"),
     "subfunctions only": make.link(make.nic(HOST, vfs=(), total_vfs=0), "sf", pci=PF0, port_name="pf0sf88"),
     "decap to a tap": make.flows(HOST, ENCAP, decap("software", actions="tap-payroll")),
     "decap with no encap to compare": make.flows(HOST, decap("software")),
