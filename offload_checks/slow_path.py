@@ -47,9 +47,10 @@ def broken_slow_paths(before: Sample | None, after: Sample) -> Iterator[Broken]:
                 f"{'; '.join(evidence)}. Setting the encap mode in switchdev mode does that, "
                 "and cuts off the uplink and the VFs",
                 ("" if nic.pci in after.leaked_tables else "First rule out `spoof checking on` in `ip link`. ")
-                + f"Have the driver make its tables anew: `devlink dev eswitch set pci/{nic.pci} mode legacy`, "
-                "then `inhw apply`, or without a config the same command with `mode switchdev`, and bring the uplink "
-                "and the representors up again. Setting the encap mode back does not help.",
+                + f"Have the driver make its tables anew: `devlink dev eswitch set pci/{nic.pci} mode legacy`, then "
+                f"`devlink dev eswitch set pci/{nic.pci} mode switchdev`. That replaces the representors, so set them "
+                "and the uplink up again, as `inhw apply` does. Under a bond, unbind the VFs first. "
+                "Setting the encap mode back does not help.",
             )
 
 

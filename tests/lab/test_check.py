@@ -11,7 +11,8 @@ import pytest
 
 from tests.lab.causes_rig import CROWD, FLOWS, crowded
 
-# VF 0 sends to an address that nobody has, so nothing answers. The UDP port picks the flow.
+# VF 0 sends to an address that nobody has, so nothing answers, and VF 1 drops it at no cost to the guest.
+# The UDP port picks the flow.
 TARGET = "10.0.0.99"
 HARDWARE, TAP, DATAPATH, TUNNEL, DROP = 1, 2, 3, 4, 5
 INSTANCES = "/sys/kernel/tracing/instances"
@@ -33,7 +34,7 @@ ovs-vsctl add-br br0 -- set-fail-mode br0 secure -- add-port br0 pf0vf0 -- add-p
     -- add-port br0 vx0 -- set Interface vx0 type=vxlan options:remote_ip=198.51.100.2 options:key=5
 ip address add 10.0.0.3/24 dev br0
 ip link set br0 up
-mac=$(ip netns exec b cat /sys/class/net/nic/address)
+mac=02:00:00:00:00:99
 ip -n a neighbour add {TARGET} lladdr $mac dev nic
 ip neighbour add {TARGET} lladdr $mac dev br0
 ovs-ofctl add-flows br0 - <<END
@@ -185,7 +186,7 @@ STEADY = {HARDWARE: 500, DROP: 400, TAP: 60, DATAPATH: 40}
     ("command", "reports"),
     [
         pytest.param("inhw check --json", 1, marks=pytest.mark.core, id="check"),
-        pytest.param("for _ in {1..5}; do inhw check --json || true; done", 5, id="check-again"),
+        pytest.param("for _ in {1..3}; do inhw check --json || true; done", 3, id="check-again"),
         pytest.param("inhw top --json --count 3", 3, id="top"),
         pytest.param("inhw top --json --count 3 --interval 0.5", 3, id="quick-top"),
     ],

@@ -134,7 +134,7 @@ END
     pair[1].sh("echo 1 > /proc/sys/net/ipv4/icmp_echo_ignore_all")
     hv1.until(f"! ip netns exec payroll ping -c1 -W.1 10.71.1.2; tc filter show dev {reps[0]} ingress | grep -w in_hw")
     pair[1].sh("echo 0 > /proc/sys/net/ipv4/icmp_echo_ignore_all")
-    with hv1.firmware(fail="SET_FLOW_TABLE_ENTRY:all"):
+    with hv1.firmware(fail="SET_FLOW_TABLE_ENTRY"):
         hv1.until(
             "ip netns exec payroll ping -c1 10.71.1.2; tc filter show dev vxlan_sys_4789 ingress | grep not_in_hw"
         )

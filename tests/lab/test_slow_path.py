@@ -44,7 +44,7 @@ def broken(labs, request):
 
 
 def mend(host, examination):
-    """Run the commands that the fix names, up to its alternative for a host without a config."""
+    """Run the commands that the fix names."""
     [fix] = [each["fix"] for each in examination["findings"] if each["id"] == BROKEN[0]]
     host.sh("\n".join(re.findall("`((?:devlink|inhw) [^`]+)`", fix)))
     for ping in PINGS:
