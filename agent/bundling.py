@@ -5,10 +5,10 @@ import secrets
 from dataclasses import replace
 from pathlib import Path
 
-from agent.bundle_report import bundle_lines, judge
-from agent.configuration import optional_config
-from agent.options import DEFAULT_CONFIG
-from agent.terminal import plain
+from agent.console.terminal import plain
+from agent.options.config import optional_config
+from agent.options.shared import DEFAULT_CONFIG
+from agent.reports.bundle import bundle_lines, judge
 from offload_checks.bundle import gather, redaction
 from offload_checks.bundle.contents import Bundle
 from store.config.reader import SIZE_LIMIT

@@ -7,9 +7,10 @@ import sys
 
 import click
 
-from agent import commands, outlets
-from agent.exits import Exit, Failure
-from agent.terminal import complain
+from agent import commands
+from agent.console import streams
+from agent.console.exits import Exit, Failure
+from agent.console.terminal import complain
 from ovs_flows.errors import OvsError
 from store.errors import ConfigError, LockBusy, StoreError
 from switchdev.errors import HostError
@@ -61,9 +62,9 @@ def run(arguments: list[str] | None = None) -> int:
 
 
 def main() -> None:
-    outlets.guard()
+    streams.guard()
     status = run()
-    if (error := outlets.output_error()) and not outlets.reader_left(error):
+    if (error := streams.output_error()) and not streams.reader_left(error):
         complain(f"the output is incomplete: {error.strerror}.")
         status = status or Exit.USAGE
     sys.exit(status)

@@ -11,7 +11,7 @@ from typing import Any, Self
 from libvirt_hooks.domain import NAMESPACE, parse
 from libvirt_hooks.editing import PREFIX
 from libvirt_hooks.errors import LibvirtUnavailable, NoSuchDomain, VmError
-from libvirt_hooks.seams import Domain, Job
+from libvirt_hooks.interfaces import Domain, Job
 
 LOCAL = "qemu:///system"
 WAKING_EVENTS = ("LIFECYCLE", "DEVICE_ADDED", "DEVICE_REMOVED", "METADATA_CHANGE", "TUNABLE")

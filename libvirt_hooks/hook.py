@@ -23,6 +23,6 @@ def main() -> int:
     # A start concerns us only when the domain comes with a VF already.
     if not any(mark in xml for mark in (MARKS[1:] if operation == "start" else MARKS)):
         return 0
-    from libvirt_hooks.moments import run
+    from libvirt_hooks.operations import run
 
     return run(operation, sys.argv[4] if len(sys.argv) > 4 else "-", xml)

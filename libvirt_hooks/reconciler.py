@@ -11,9 +11,9 @@ from dataclasses import dataclass, field, replace
 from libvirt_hooks import editing
 from libvirt_hooks.domain import Teaming, vf_alias
 from libvirt_hooks.errors import LibvirtUnavailable, VmError
-from libvirt_hooks.machine import DRIVER_SECONDS, Action, Reason, Situation, Step, Wire, decide
+from libvirt_hooks.interfaces import Domain, Host, Hypervisor, Scene, choose, free_vfs
 from libvirt_hooks.releasing import release
-from libvirt_hooks.seams import Domain, Host, Hypervisor, Scene, choose, free_vfs
+from libvirt_hooks.states import DRIVER_SECONDS, Action, Reason, Situation, Step, Wire, decide
 from ovs_flows.errors import OvsError
 from ovs_flows.steering import Steering
 from store import leases

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from libvirt_hooks.seams import Host
+from libvirt_hooks.interfaces import Host
 from store.leases import Book, Lease, Phase
 
 

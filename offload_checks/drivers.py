@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from offload_checks.causes.versions import parse_version
-from offload_checks.host import Kernel
+from offload_checks.model.host import Kernel
+from offload_checks.model.versions import parse_version
 from switchdev.model import Inventory, Nic
 
 

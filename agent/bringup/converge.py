@@ -3,14 +3,14 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from agent.bringup.fit import fit
-from agent.bringup.machine import Machine
+from agent.bringup.executor import FAULTS, Run, StepFailed
 from agent.bringup.mode_change import without_promises
 from agent.bringup.observe import Observed
 from agent.bringup.planner import Plan, draw_up
-from agent.bringup.run import FAULTS, Run, StepFailed
+from agent.bringup.resolve import fit
 from agent.bringup.steps import Step
 from agent.bringup.wanted import configured
+from agent.bringup.writer import Machine
 from store.config import Config
 from store.errors import ConfigError
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 from functools import partial
 
 from agent.bringup.draft import Draft
-from agent.bringup.fit import Fit
 from agent.bringup.plan_eswitch import upheaval
+from agent.bringup.resolve import Fit
 from agent.bringup.settings import ABSENT, UPLINK, VF_NETDEV, Kind, link_of
 from ovs_flows.changes import is_ours
 from store.config import BondConfig

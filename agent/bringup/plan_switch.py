@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from agent.bringup.draft import Draft
-from agent.bringup.fit import Fit, misfit
+from agent.bringup.resolve import Fit, misfit
 from agent.bringup.settings import REPRESENTOR, UPLINK, Kind, link_of
 from ovs_flows.changes import SOURCE_KEY, TUNNEL_OPTIONS, BridgeSpec, PortSpec, is_ours, spec_of
 from ovs_flows.model import DATAPATH, Switch

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 from agent.bringup import plan_links
 from agent.bringup.draft import Draft
-from agent.bringup.fit import Fit, fit
 from agent.bringup.mode_change import promised
 from agent.bringup.observe import Observed
 from agent.bringup.plan_drivers import plan_binding, plan_unbinding
 from agent.bringup.plan_eswitch import plan_eswitches, upheaval
 from agent.bringup.plan_switch import plan_switch
+from agent.bringup.resolve import Fit, fit
 from agent.bringup.settings import REPRESENTOR, Kind
 from agent.bringup.steps import Step
 from agent.bringup.wanted import Wanted, configured, released

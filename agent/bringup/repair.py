@@ -3,14 +3,14 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from agent.bringup.fit import fit
-from agent.bringup.machine import Machine
+from agent.bringup.executor import Run, StepFailed
 from agent.bringup.observe import Observed, observe_host
 from agent.bringup.planner import plan
-from agent.bringup.run import Run, StepFailed
+from agent.bringup.resolve import fit
 from agent.bringup.settings import ABSENT, DATABASE_KINDS, Kind, current
 from agent.bringup.steps import Step
 from agent.bringup.wanted import configured
+from agent.bringup.writer import Machine
 from store.config import Config
 from store.lock import change_lock
 

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from agent.bringup.fit import Fit, has_encap_mode
 from agent.bringup.mode_change import promised
 from agent.bringup.observe import Observed
+from agent.bringup.resolve import Fit, has_encap_mode
 from agent.bringup.settings import REPRESENTOR, UPLINK, VF_NETDEV, Kind, current
 from store.config import BondConfig, NicConfig
 from store.journal import Key, Value

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import click
 
-from agent.exits import Exit, require_root
-from agent.options import config_option, force_option, json_option, stage_option
+from agent.console.exits import Exit, require_root
+from agent.options.shared import config_option, force_option, json_option, stage_option
 
 
 @click.command("apply")
@@ -18,10 +18,10 @@ def command(config_path: Path | None, stage: str, force: bool, as_json: bool) ->
 
     Each step is read back, and if one fails those before it are undone. It refuses to cut off a VF in use.
     """
-    from agent.configuration import required_config
+    from agent.options.config import required_config
 
     config = required_config(config_path)
     require_root("apply")
-    from agent.change_command import change
+    from agent.bringup.change import change
 
     return change(config, early=stage == "early", force=force, as_json=as_json)

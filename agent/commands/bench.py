@@ -10,10 +10,10 @@ from typing import Any
 
 import click
 
-from agent.borrowing import Command, borrowing_options, progress, wished
-from agent.exits import Exit, Failure
-from agent.options import Number, config_option, json_option
-from agent.terminal import show, show_json
+from agent.console.exits import Exit, Failure
+from agent.console.terminal import show, show_json
+from agent.options.selftest import Command, borrowing_options, progress, wished
+from agent.options.shared import Number, config_option, json_option
 from offload_checks.selftest.features import FEATURES
 
 _SIZES = (64, 128, 256, 512, 1024, 1280, 1518)
@@ -63,8 +63,8 @@ def command(config_path: Path | None, as_json: bool, peer: str | None, serve: bo
     It loads the card and the CPUs as far as they go, which slows every VM on the host. Exits with 1 when the path
     is not offloaded or no rate is within the allowed loss.
     """
-    from agent.bench_plot import plot
-    from agent.bench_report import exit_status, report_json, report_lines
+    from agent.reports.bench import exit_status, report_json, report_lines
+    from agent.reports.bench_plot import plot
     from offload_checks.bench import campaign
     from offload_checks.bench.search import Goal
 

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import click
 
-from agent.exits import Exit, Failure, require_root
-from agent.options import config_option, json_option
-from agent.terminal import complain, show, show_json
+from agent.console.exits import Exit, Failure, require_root
+from agent.console.terminal import complain, show, show_json
+from agent.options.shared import config_option, json_option
 
 
 @click.command("bundle")

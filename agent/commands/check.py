@@ -4,9 +4,9 @@ from pathlib import Path
 
 import click
 
-from agent.exits import Exit, require_root
-from agent.options import Number, config_option, json_option
-from agent.terminal import complain, show, show_json
+from agent.console.exits import Exit, require_root
+from agent.console.terminal import complain, show, show_json
+from agent.options.shared import Number, config_option, json_option
 
 _SECONDS = Number(0, 3600)
 
@@ -35,11 +35,11 @@ def command(config_path: Path | None, as_json: bool, show_all: bool, interval: f
     Changes nothing, and needs no config. Exits with 1 on a finding, and with 3 when any part of the host
     could not be inspected.
     """
-    from agent.check_report import exit_status, failure_messages, report_json, report_lines
-    from offload_checks.watch import watch
+    from agent.reports.check import exit_status, failure_messages, report_json, report_lines
+    from offload_checks.check import watch
 
     if config_path is not None:
-        from agent.configuration import optional_config
+        from agent.options.config import optional_config
 
         optional_config(config_path)  # nothing in it bears on a check, but a mistyped path should not pass
     require_root("check")

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import click
 
-from agent.exits import Exit, require_root
-from agent.options import config_option, json_option
-from agent.terminal import show, show_json
+from agent.console.exits import Exit, require_root
+from agent.console.terminal import show, show_json
+from agent.options.shared import config_option, json_option
 
 _LOAD_SECONDS = 1
 
@@ -19,10 +19,10 @@ def command(config_path: Path | None, as_json: bool) -> Exit:
 
     Changes nothing, and needs no config. Exits with 1 on a finding, and with 3 when any check could not run.
     """
-    from agent.configuration import optional_config
-    from agent.doctor_report import examination_json, examination_lines, exit_status
+    from agent.options.config import optional_config
+    from agent.reports.doctor import examination_json, examination_lines, exit_status
+    from offload_checks.check import take_samples
     from offload_checks.doctor import examine
-    from offload_checks.watch import take_samples
 
     config = optional_config(config_path)
     require_root("doctor")

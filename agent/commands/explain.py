@@ -5,8 +5,8 @@ from pathlib import Path
 
 import click
 
-from agent.exits import Exit, Failure
-from agent.options import json_option
+from agent.console.exits import Exit, Failure
+from agent.options.shared import json_option
 
 _STANDARD_INPUT = "-"
 
@@ -54,7 +54,7 @@ def command(paths: tuple[str, ...], as_json: bool, show_all: bool, ovs_version: 
     Reads `ovs-appctl dpctl/dump-flows -m` and `tc -s filter show` (text or JSON) as people paste them, with
     any OVS log and dmesg lines among them. A FILE of - is standard input. Needs neither root nor OVS.
     """
-    from agent.dump_report import explain_dumps
+    from agent.reports.explain import explain_dumps
     from offload_checks.bundle import is_bundle
     from offload_checks.dumps.limits import BadDump
     from offload_checks.dumps.saved import read_dump
@@ -65,7 +65,7 @@ def command(paths: tuple[str, ...], as_json: bool, show_all: bool, ovs_version: 
         if is_bundle(data[:4096]):
             if len(paths) > 1:
                 raise Failure(Exit.USAGE, f"{_name(path)} is a bundle, which stands alone. Give it as the only file.")
-            from agent.bundle_report import explain_bundle
+            from agent.reports.bundle import explain_bundle
 
             return explain_bundle(data, _name(path), as_json)
         try:

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import click
 
-from agent.exits import Exit, Failure, require_root
-from agent.options import config_option
-from agent.terminal import show
+from agent.console.exits import Exit, Failure, require_root
+from agent.console.terminal import show
+from agent.options.shared import config_option
 
 
 @click.command("init")
@@ -17,8 +17,8 @@ def command(config_path: Path | None) -> Exit:
     It reads no config and writes no file: redirect its output.
     """
     require_root("init")
-    from agent import starter_config
     from agent.bringup.observe import observe_nics
+    from agent.reports import starter_config
 
     inventory = observe_nics()
     if not starter_config.usable(inventory):

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import click
 
-from agent.exits import Exit
-from agent.installation.options import dry_run_option, force_option, root_option
+from agent.console.exits import Exit
+from agent.options.install import dry_run_option, force_option, root_option
 
 
 @click.command("install")

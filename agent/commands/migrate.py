@@ -5,10 +5,10 @@ from pathlib import Path
 
 import click
 
-from agent.exits import Exit, require_root
-from agent.options import config_option, json_option
-from agent.terminal import complain, show, show_json
-from agent.vms.options import timeout_option
+from agent.console.exits import Exit, require_root
+from agent.console.terminal import complain, show, show_json
+from agent.options.shared import config_option, json_option
+from agent.options.vm import timeout_option
 
 
 @click.command("migrate")

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import click
 
-from agent.exits import Exit, require_root
-from agent.options import config_option, json_option, stage_option
+from agent.console.exits import Exit, require_root
+from agent.options.shared import config_option, json_option, stage_option
 
 
 @click.command("plan")
@@ -17,10 +17,10 @@ def command(config_path: Path | None, stage: str, as_json: bool) -> Exit:
 
     It changes nothing, and marks the steps that interrupt traffic.
     """
-    from agent.configuration import required_config
+    from agent.options.config import required_config
 
     config = required_config(config_path)
     require_root("plan")
-    from agent.change_command import show_plan
+    from agent.bringup.change import show_plan
 
     return show_plan(config, early=stage == "early", as_json=as_json)

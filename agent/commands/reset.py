@@ -4,8 +4,8 @@ from pathlib import Path
 
 import click
 
-from agent.exits import Exit, require_root
-from agent.options import config_option, force_option, json_option
+from agent.console.exits import Exit, require_root
+from agent.options.shared import config_option, force_option, json_option
 
 
 @click.command("reset")
@@ -20,7 +20,7 @@ def command(config_path: Path | None, dry_run: bool, force: bool, as_json: bool)
     from inhw's journal and its marks in Open vSwitch, so the config is not read.
     """
     require_root("reset")
-    from agent.change_command import change, show_plan
+    from agent.bringup.change import change, show_plan
     from store.config import Config
 
     if dry_run:

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import click
 
-from agent.exits import Exit, require_root
-from agent.options import config_option
+from agent.console.exits import Exit, require_root
+from agent.options.shared import config_option
 
 
 @click.command("run")

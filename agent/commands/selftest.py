@@ -4,10 +4,10 @@ from pathlib import Path
 
 import click
 
-from agent.borrowing import borrowing_options, progress, wished
-from agent.exits import Exit, require_root
-from agent.options import config_option, json_option
-from agent.terminal import show, show_json
+from agent.console.exits import Exit, require_root
+from agent.console.terminal import show, show_json
+from agent.options.selftest import borrowing_options, progress, wished
+from agent.options.shared import config_option, json_option
 from offload_checks.selftest.features import FEATURES
 
 
@@ -34,7 +34,7 @@ def command(
     For VXLAN and GRE, run it on two hosts, each with the other's address as --peer. Exits with 1 when a feature
     is not offloaded, and with 3 when one could not be tested.
     """
-    from agent.selftest_report import exit_status, report_json, report_lines
+    from agent.reports.selftest import exit_status, report_json, report_lines
     from offload_checks.selftest import proof, rig
     from offload_checks.selftest.judge import Row
 

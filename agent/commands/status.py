@@ -4,9 +4,9 @@ from pathlib import Path
 
 import click
 
-from agent.exits import Exit, require_root
-from agent.options import config_option, json_option
-from agent.terminal import complain, show, show_json
+from agent.console.exits import Exit, require_root
+from agent.console.terminal import complain, show, show_json
+from agent.options.shared import config_option, json_option
 from ovs_flows.errors import OvsError
 
 
@@ -15,14 +15,14 @@ from ovs_flows.errors import OvsError
 @json_option
 def command(config_path: Path | None, as_json: bool) -> Exit:
     """Show NICs, VFs, representors, bridges, tunnels and VMs."""
-    from agent.configuration import required_config
+    from agent.options.config import required_config
 
     if config_path:
         required_config(config_path)
     require_root("status")
-    from agent.port_owners import vms_by_port
-    from agent.status_report import status_json, status_lines
+    from agent.reports.status import status_json, status_lines
     from ovs_flows import appctl, database
+    from ovs_flows.vm_names import vms_by_port
     from switchdev import inventory, usage
 
     host = inventory.observe()

@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING
 
 import click
 
-from agent.exits import Exit, require_root
-from agent.options import Number, config_option, json_option
-from agent.outlets import output_error
-from agent.terminal import show, show_json
+from agent.console.exits import Exit, require_root
+from agent.console.streams import output_error
+from agent.console.terminal import show, show_json
+from agent.options.shared import Number, config_option, json_option
 
 if TYPE_CHECKING:
-    from offload_checks.assessment import Report
+    from offload_checks.analysis.assessment import Report
 
 PLAIN_HEIGHT = 60
 
@@ -39,9 +39,9 @@ def command(interval: float, count: int | None, as_json: bool, config_path: Path
 
     Press q to quit. When the output is not a terminal, frames follow one another; with --json, one a line.
     """
-    from agent.check_report import exit_status, report_json
-    from agent.configuration import optional_config
-    from agent.top_view import screen, vm_packets
+    from agent.options.config import optional_config
+    from agent.reports.check import exit_status, report_json
+    from agent.reports.top import screen, vm_packets
 
     if config_path is not None:
         optional_config(config_path)  # nothing in it bears on the view, but a mistyped path should not pass
@@ -65,8 +65,8 @@ def command(interval: float, count: int | None, as_json: bool, config_path: Path
 
 
 def _reports() -> Iterator["Report"]:
-    from offload_checks.assessment import assess
-    from offload_checks.scan import take_sample
+    from offload_checks.analysis.assessment import assess
+    from offload_checks.collect.scan import take_sample
 
     sample = None
     while True:
@@ -75,8 +75,8 @@ def _reports() -> Iterator["Report"]:
 
 
 def _watch(reports: Iterator["Report"], interval: float) -> None:
-    from agent.top_terminal import full_screen
-    from agent.top_view import screen
+    from agent.console.full_screen import full_screen
+    from agent.reports.top import screen
 
     with full_screen() as present:
         watching = present(lambda _: ["Measuring. Press q to quit."], min(interval, 1))

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 
 import click
 
-from agent.exits import Exit, Failure, require_root
-from agent.options import config_option, json_option
-from agent.terminal import show, show_json, table
-from agent.vms.options import timeout_option
+from agent.console.exits import Exit, Failure, require_root
+from agent.console.terminal import show, show_json, table
+from agent.options.shared import config_option, json_option
+from agent.options.vm import timeout_option
 
 if TYPE_CHECKING:
     from libvirt_hooks.connection import Connection
@@ -32,7 +32,7 @@ def command() -> None:
 @config_option
 def enable(domain: str, macs: Sequence[str], teaming: str | None, config_path: Path | None) -> Exit:
     """Set up a domain's NICs as pairs, and say what is still missing."""
-    from agent.configuration import optional_config
+    from agent.options.config import optional_config
     from agent.vms import pairs
     from agent.vms.waiting import libvirt_failures
     from libvirt_hooks.connection import Connection
@@ -146,7 +146,7 @@ def save(domain: str, file: Path | None, timeout: float, config_path: Path | Non
 
 
 def _show_status(connection: "Connection", uuids: Sequence[str], config_path: Path | None, as_json: bool) -> Exit:
-    from agent.configuration import optional_config
+    from agent.options.config import optional_config
     from agent.vms import pairs
     from store import leases
 

@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from offload_checks.accounting import HOST_ROLES, UNATTRIBUTED, FlowTally
-from offload_checks.assessment import Report
-from offload_checks.flow_report import by_place
-from offload_checks.flows import Cause, headcount
+from offload_checks.analysis.accounting import HOST_ROLES, UNATTRIBUTED, FlowTally
+from offload_checks.analysis.assessment import Report
+from offload_checks.analysis.summary import by_place
+from offload_checks.model.flows import Cause, headcount
 
 # Without any one of these, a count of flows would be short, or orphans would go unseen.
 FLOW_SOURCES = frozenset({"inventory", "ovsdb", "datapath", "tc", "datapath_flows"})

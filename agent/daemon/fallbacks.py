@@ -5,7 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from agent.daemon.digest import FlowRates
-from offload_checks.accounting import UNATTRIBUTED
+from offload_checks.analysis.accounting import UNATTRIBUTED
 
 UNACCOUNTED = "unaccounted"
 # Packets a second. Every new flow sends a few packets that no flow counts, so those need more to be news.

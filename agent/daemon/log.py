@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Hashable, Mapping
 
-from agent.terminal import plain
+from agent.console.terminal import plain
 
 PRIORITIES = {logging.CRITICAL: 2, logging.ERROR: 3, logging.WARNING: 4, logging.INFO: 6}
 

@@ -8,8 +8,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from agent.daemon.catalog import METRICS
 from agent.daemon.state import State
-from agent.port_owners import vms_by_port
-from offload_checks.accounting import host_packets
+from offload_checks.analysis.accounting import host_packets
+from ovs_flows.vm_names import vms_by_port
 from switchdev.model import Inventory
 
 Series = tuple[str, tuple[object, ...], float]  # name, label values in the catalog's order, value

@@ -10,7 +10,7 @@ from agent.daemon.backoff import Backoff
 from agent.daemon.log import Conditions
 from agent.daemon.settings import Settings
 from agent.daemon.state import Board, Drift, Perishable, State, Waiting, expiry
-from offload_checks.sample import Source
+from offload_checks.model.sample import Source
 from ovs_flows.errors import OvsError
 from store.config import Config
 from store.errors import ConfigError, LockBusy, StoreError

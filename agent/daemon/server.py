@@ -20,7 +20,7 @@ from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 from typing import Any
 
-from agent.exits import Exit, Failure
+from agent.console.exits import Exit, Failure
 
 CLIENT_TIMEOUT = 10
 MAX_CLIENTS = 128  # each takes a thread and a descriptor, which scans need too

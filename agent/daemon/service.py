@@ -12,18 +12,18 @@ from dataclasses import replace
 from pathlib import Path
 
 from agent.bringup.repair import find_drift
+from agent.console.exits import Failure
 from agent.daemon import events, heap
 from agent.daemon.inventory_cache import InventoryCache
 from agent.daemon.jobs import Job
 from agent.daemon.metrics import VERSION, exposition
 from agent.daemon.notify import Notifier
 from agent.daemon.repairs import Repairer
+from agent.daemon.scan_jobs import CounterReader, Scanner, look_at_ports
 from agent.daemon.server import MetricsServer, load_tls
 from agent.daemon.settings import Settings, metrics_of
 from agent.daemon.state import Board, State
-from agent.daemon.watching import CounterReader, Scanner, look_at_ports
-from agent.exits import Failure
-from agent.vms.keeper import Keeper
+from agent.daemon.vm_job import Keeper
 from ovs_flows.errors import OvsError
 from ovs_flows.rpc import run_directory
 from store.config import Config, MetricsConfig

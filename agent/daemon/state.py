@@ -7,10 +7,10 @@ from typing import Generic, Literal, NamedTuple, TypeVar
 
 from agent.daemon.digest import FlowCounts, FlowRates, PortCause
 from agent.daemon.traffic import PortTotals
-from agent.vms.figures import Figures
-from offload_checks.accounting import PortTraffic
-from offload_checks.host import HostState
-from offload_checks.sample import Source
+from agent.daemon.vm_metrics import Figures
+from offload_checks.analysis.accounting import PortTraffic
+from offload_checks.model.host import HostState
+from offload_checks.model.sample import Source
 
 STALE_AFTER_READS = 3
 # Keeps a short interval from calling data stale during one slow read.

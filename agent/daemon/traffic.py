@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from offload_checks.accounting import FlowTally, Paths, PortTraffic, account
-from offload_checks.sample import Counters
+from offload_checks.analysis.accounting import FlowTally, Paths, PortTraffic, account
+from offload_checks.model.sample import Counters
 
 # A representor that comes back within this time goes on counting where it left off.
 KEEP_VANISHED_SECONDS = 300.0

@@ -11,11 +11,11 @@ import sysconfig
 from functools import partial
 from pathlib import Path
 
-from agent.exits import Exit, Failure
+from agent.console.exits import Exit, Failure
+from agent.console.terminal import complain, show
 from agent.installation import manifest, tree
 from agent.installation.contents import DEBIAN, HOOK, LOCAL, UNITS, system_files
 from agent.installation.planning import Plan, plan_install, plan_uninstall
-from agent.terminal import complain, show
 
 HIDDEN_FROM_UNITS = ("/tmp", "/var/tmp")
 RELOAD = (("systemctl", "daemon-reload"), ("udevadm", "control", "--reload"))

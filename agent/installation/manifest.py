@@ -6,7 +6,7 @@ from typing import Literal
 
 import msgspec
 
-from agent.exits import Exit, Failure
+from agent.console.exits import Exit, Failure
 from agent.installation import tree
 from agent.installation.contents import LOCAL, File
 

@@ -11,7 +11,7 @@ import click
 from click.shell_completion import get_completion_class
 
 from agent.cli import cli
-from agent.options import DEFAULT_CONFIG
+from agent.options.shared import DEFAULT_CONFIG
 
 FILES = {
     str(DEFAULT_CONFIG): "The config. inhw init prints one to start from.",

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from agent.exits import Exit, Failure
+from agent.console.exits import Exit, Failure
 from agent.installation.contents import File
 from store.files import write_atomically
 

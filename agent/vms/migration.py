@@ -13,12 +13,12 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeElapsedColumn
 
-from agent.vms import notice
+from agent.vms import pool_offer
 from agent.vms.waiting import has_settled, require_service, unplugged, wait_for
 from libvirt_hooks.connection import Connection
 from libvirt_hooks.domain import Definition
 from libvirt_hooks.errors import VmError
-from libvirt_hooks.seams import Domain, Job, choose
+from libvirt_hooks.interfaces import Domain, Job, choose
 from store import lease_locks, leases
 
 PROGRESS_SECONDS = 0.5
@@ -41,7 +41,7 @@ class Result:
     error: str | None = None
 
 
-def shortfall(definition: Definition, offer: notice.Notice | None) -> str | None:
+def shortfall(definition: Definition, offer: pool_offer.Notice | None) -> str | None:
     """Why the VM would arrive without all of its VFs. Raises if it could not arrive at all."""
     if offer is None:
         return "inhw is not looking after VMs there" if definition.enabled else None
@@ -113,9 +113,9 @@ def migrate(source: Connection, name: str, uri: str, request: Request, say: Call
         return Result(result, seconds, _vfs(destination if moved else source, definition), error)
 
 
-def _offer(destination: Connection) -> notice.Notice | None:
+def _offer(destination: Connection) -> pool_offer.Notice | None:
     with contextlib.suppress(VmError):  # it may run without libvirt's network driver
-        return notice.read(destination)
+        return pool_offer.read(destination)
     return None
 
 

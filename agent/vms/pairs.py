@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from agent.exits import Exit, Failure
+from agent.console.exits import Exit, Failure
 from agent.vms.waiting import NO_SERVICE
 from libvirt_hooks import editing
 from libvirt_hooks.connection import Connection
 from libvirt_hooks.domain import Definition, Teaming, parse
 from libvirt_hooks.errors import VmError
-from libvirt_hooks.machine import Reason
+from libvirt_hooks.states import Reason
 from store import lease_locks
 from store.config import Config
 from store.leases import Ledger, NicReport

@@ -4,9 +4,9 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from agent.exits import Exit, Failure
+from agent.console.exits import Exit, Failure
 from libvirt_hooks.errors import LibvirtUnavailable, NoSuchDomain, VmError
-from libvirt_hooks.seams import Domain
+from libvirt_hooks.interfaces import Domain
 from store import lease_locks, leases
 from store.leases import Ledger, Phase
 

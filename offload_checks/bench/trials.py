@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 from offload_checks.bench.pktgen import Generator, Stream
 from offload_checks.bench.search import Trial
-from offload_checks.host import Cpu
-from offload_checks.selftest import ends
+from offload_checks.collect.sources.kernel import read_cpus
+from offload_checks.model.host import Cpu
+from offload_checks.selftest import endpoints
 from offload_checks.selftest.echo import ECHO_PORT, SINK_PORT, Kind
 from offload_checks.selftest.features import NEW_FLOWS, Feature
 from offload_checks.selftest.rig import Rig
-from offload_checks.sources.kernel import read_cpus
 from offload_checks.tc.dump import read_filters
 from offload_checks.tc.hooks import Hook
 from switchdev.errors import HostError
@@ -43,7 +43,7 @@ class FlowRate:
 
 def stream_of(rig: Rig, feature: Feature) -> Stream:
     """Under conntrack the packets continue the connection that the echo has established."""
-    mac = ends.learned_mac(rig.sender, feature) if feature.is_tunnel else ends.next_hop(feature, rig.receiver)
+    mac = endpoints.learned_mac(rig.sender, feature) if feature.is_tunnel else endpoints.next_hop(feature, rig.receiver)
     port = ECHO_PORT if feature.is_tracked else SINK_PORT
     return Stream(mac, feature.sender, feature.receiver, rig.echo.source_port(feature), port)
 

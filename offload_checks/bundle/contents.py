@@ -11,7 +11,7 @@ import msgspec
 
 from offload_checks.bundle import archive
 from offload_checks.bundle.archive import BundleError, damaged
-from offload_checks.sample import Sample
+from offload_checks.model.sample import Sample
 
 VERSION = 1
 MANIFEST, SAMPLES = "manifest.json", "samples.json"

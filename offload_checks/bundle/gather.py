@@ -13,9 +13,9 @@ from pathlib import Path
 from offload_checks.bundle.commands import Command, run_all
 from offload_checks.bundle.contents import VERSION, Bundle, Manifest, Samples
 from offload_checks.bundle.redaction import DMESG, LINK_DETAILS, OPENFLOW, OVS_DATABASE, OVS_LOG, without_secrets
-from offload_checks.host import HostState
-from offload_checks.sample import Sample, Source
-from offload_checks.watch import take_samples
+from offload_checks.check import take_samples
+from offload_checks.model.host import HostState
+from offload_checks.model.sample import Sample, Source
 from switchdev.model import Inventory
 
 _LOG_LINES = "2000"

@@ -7,13 +7,13 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from offload_checks.assessment import assess
+from offload_checks.analysis.assessment import assess
 from offload_checks.bundle.addresses import Addresses, is_address
 from offload_checks.bundle.archive import BundleError
 from offload_checks.bundle.contents import Bundle, Samples
 from offload_checks.bundle.names import Names
 from offload_checks.doctor import examine
-from offload_checks.host import HostState
+from offload_checks.model.host import HostState
 from store.config import Config
 
 T = TypeVar("T")

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from offload_checks.causes import card_rules
-from offload_checks.causes.shape import Shape
 from offload_checks.causes.subject import Subject
 from offload_checks.causes.table import Clue
+from offload_checks.model.shape import Shape
 from ovs_flows.datapath import Term, mask, number, terms
 
 _MOST_TAGS, _SERVICE_TAG = 2, 0x88A8

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from offload_checks.causes.leak_rules import leaks
 from offload_checks.causes.table import Clue
-from offload_checks.flows import Cause, Flow
+from offload_checks.model.flows import Cause, Flow
 
 # Packets keep their input port from stage to stage, and hand-written chains reuse numbers across ports.
 Stage = tuple[str | None, int]

@@ -9,11 +9,11 @@ from offload_checks.causes import chains, judge
 from offload_checks.causes.leak_rules import leaks
 from offload_checks.causes.messages import recognise
 from offload_checks.causes.ports import Ports
-from offload_checks.causes.shape import Shape, skeleton
 from offload_checks.causes.subject import Subject
 from offload_checks.causes.table import Clue
-from offload_checks.flows import Cause, Flow, Verdict
-from offload_checks.host import HostState
+from offload_checks.model.flows import Cause, Flow, Verdict
+from offload_checks.model.host import HostState
+from offload_checks.model.shape import Shape, skeleton
 from ovs_flows.version import parse_ovs_version
 
 _PEER = re.compile(r"set\(tunnel\((?:[^()]{0,200}?,)?(?:ipv6_)?dst=([0-9a-f:.]+)")

@@ -2,9 +2,9 @@
 
 import re
 
-from offload_checks.causes.shape import ICMPV6, IGMP, Shape
 from offload_checks.causes.subject import Subject
 from offload_checks.causes.table import Clue
+from offload_checks.model.shape import ICMPV6, IGMP, Shape
 from ovs_flows.datapath import mask, number
 
 _ETH_TYPES = {

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from offload_checks.causes.subject import Subject
 from offload_checks.causes.table import Clue
-from offload_checks.flows import Cause
-from offload_checks.host import HostState
+from offload_checks.model.flows import Cause
+from offload_checks.model.host import HostState
 
 # At its limit OVS evicts flows as fast as they come, so the count hovers just below.
 _NEARLY_FULL = 0.95

@@ -19,7 +19,7 @@ from offload_checks.causes.expected import expected
 from offload_checks.causes.messages import Message
 from offload_checks.causes.subject import Subject
 from offload_checks.causes.table import Clue
-from offload_checks.flows import Cause
+from offload_checks.model.flows import Cause
 
 _MOST_CLUES = 3
 _SILENT = {

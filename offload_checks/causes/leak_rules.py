@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 from offload_checks.causes import path_rules
 from offload_checks.causes.packet_rules import NEW_CONNECTIONS
-from offload_checks.causes.shape import GRE, ICMP, ICMPV6, SCTP, TCP, UDP
 from offload_checks.causes.subject import Subject
 from offload_checks.causes.table import Clue
-from offload_checks.flows import Flow
-from offload_checks.host import Connections
+from offload_checks.model.flows import Flow
+from offload_checks.model.host import Connections
+from offload_checks.model.shape import GRE, ICMP, ICMPV6, SCTP, TCP, UDP
 
 # A flow's first packets pass before the NIC has its rule, so a total must be well above that.
 _FEWEST_PACKETS = 20

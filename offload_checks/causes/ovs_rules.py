@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from itertools import dropwhile
 
-from offload_checks.causes.shape import (
+from offload_checks.causes.table import Clue
+from offload_checks.model.shape import (
     GRE,
     ICMP,
     ICMPV6,
@@ -16,8 +17,7 @@ from offload_checks.causes.shape import (
     UDPLITE,
     Shape,
 )
-from offload_checks.causes.table import Clue
-from offload_checks.causes.versions import Version, show_version
+from offload_checks.model.versions import Version, show_version
 from ovs_flows.datapath import mask, number
 
 _MOST_ACTIONS = 16

@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterator
 
 from offload_checks.causes.ports import Port
-from offload_checks.causes.shape import Output
 from offload_checks.causes.subject import Subject
 from offload_checks.causes.table import Clue
-from offload_checks.flows import Confidence
+from offload_checks.model.flows import Confidence
+from offload_checks.model.shape import Output
 from ovs_flows.datapath import mask, number
 from switchdev.model import Nic
 

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
-from offload_checks.host import HostState
+from offload_checks.model.host import HostState
 from switchdev.model import Inventory, Nic
 
 Kind = Literal["representor", "uplink", "tunnel", "internal", "virtual", "vf", "foreign", "unknown"]

@@ -4,9 +4,9 @@ import ipaddress
 from collections.abc import Iterator
 from contextlib import suppress
 
-from offload_checks.causes.shape import ICMP, ICMPV6, TCP, UDP, UDPLITE, Rewrite
 from offload_checks.causes.subject import Subject
 from offload_checks.causes.table import Clue
+from offload_checks.model.shape import ICMP, ICMPV6, TCP, UDP, UDPLITE, Rewrite
 from ovs_flows.datapath import mask, number
 
 _ECN, _EVERY_BIT = 3, -1

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from offload_checks.causes.ports import Port, Ports
-from offload_checks.causes.shape import Output, Shape
-from offload_checks.causes.versions import Version, parse_version, show_version
-from offload_checks.flows import Layer
-from offload_checks.host import HostState
+from offload_checks.model.flows import Layer
+from offload_checks.model.host import HostState
+from offload_checks.model.shape import Output, Shape
+from offload_checks.model.versions import Version, parse_version, show_version
 from switchdev.model import Nic, Route
 
 

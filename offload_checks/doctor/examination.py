@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from offload_checks.doctor.facts import CannotCheck, Facts
 from offload_checks.doctor.table import CHECKS, Severity
-from offload_checks.sample import Sample
+from offload_checks.model.sample import Sample
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple, TypeVar
 
-from offload_checks.flows import Flow
-from offload_checks.host import DatapathPort, Qdisc
-from offload_checks.sample import Sample
+from offload_checks.model.flows import Flow
+from offload_checks.model.host import DatapathPort, Qdisc
+from offload_checks.model.sample import Sample
 from ovs_flows.model import TUNNEL_TYPES, Bridge, Interface, Port, Switch
 from switchdev.model import Inventory, Link, Nic, Route
 

@@ -3,8 +3,8 @@
 from collections import Counter
 
 from offload_checks.doctor.facts import CannotCheck, Facts, Problem, Problems
-from offload_checks.rates import by_identity, growth
-from offload_checks.sample import Sample
+from offload_checks.model.rates import by_identity, growth
+from offload_checks.model.sample import Sample
 
 _FEWEST_TICKS = 20
 _MOST_IDLE = 0.1

@@ -2,9 +2,9 @@
 
 import re
 
+from offload_checks.analysis.slow_path import broken_slow_paths, is_at_risk
 from offload_checks.doctor.facts import CannotCheck, Facts, Problem, Problems
 from offload_checks.drivers import is_in_box_mlx5, with_build_limits
-from offload_checks.slow_path import broken_slow_paths, is_at_risk
 from switchdev.model import Nic
 
 _APPLY = "Run `inhw plan`, then `inhw apply`"

@@ -3,7 +3,7 @@
 from shlex import join, quote
 
 from offload_checks.doctor.facts import Facts, Problem, Problems, counted
-from offload_checks.flows import headcount
+from offload_checks.model.flows import headcount
 
 _RESTART = "restart Open vSwitch, which interrupts traffic"
 _NEARLY_FULL = 0.9

@@ -1,7 +1,7 @@
 """Checks of the kernel's build, and of which Open vSwitch runs on it."""
 
-from offload_checks.causes.versions import Version, parse_version
 from offload_checks.doctor.facts import CannotCheck, Facts, Problem, Problems
+from offload_checks.model.versions import Version, parse_version
 from ovs_flows.version import parse_ovs_version
 
 _TC_OPTIONS = ("NET_SCH_INGRESS", "NET_CLS_FLOWER", "NET_CLS_ACT", "NET_ACT_MIRRED", "NET_ACT_GACT")

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
-from offload_checks import slow_path
+from offload_checks.analysis import slow_path
 from offload_checks.doctor import bonds, load, nic, ovs, software, tunnels, underlay
 from offload_checks.doctor.facts import Facts, Problems
 

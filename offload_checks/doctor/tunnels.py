@@ -5,8 +5,8 @@ from shlex import quote
 
 from offload_checks.doctor.facts import CannotCheck, Facts, Problem, Problems, counted, listed
 from offload_checks.doctor.software import matches_tunnel_flags
-from offload_checks.flows import Flow, headcount
-from offload_checks.host import DatapathPort, UdpTunnelPort
+from offload_checks.model.flows import Flow, headcount
+from offload_checks.model.host import DatapathPort, UdpTunnelPort
 
 _GRE = ("gre", "ip6gre")
 _ENCAP = re.compile(r"set\(tunnel\((?P<fields>[^()]*)flags\((?P<flags>[^()]*)\)\)\),(?P<device>[^,()]+)")

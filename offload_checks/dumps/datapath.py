@@ -2,7 +2,7 @@
 
 import re
 
-from offload_checks.flows import Flow, Layer, Place
+from offload_checks.model.flows import Flow, Layer, Place
 
 Placement = tuple[Place, Layer | None]
 UNPLACED: Placement = ("unknown", None)

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from offload_checks.flows import Flow, Place, ufid_from_cookie
+from offload_checks.model.flows import Flow, Place, ufid_from_cookie
 from ovs_flows.datapath import number
 
 Record = dict[str, Any]

@@ -10,7 +10,7 @@ from offload_checks.causes.messages import Message, recognise
 from offload_checks.dumps import context, tc_json, tc_text, text
 from offload_checks.dumps.flower import Record, flower_flow
 from offload_checks.dumps.unwrap import Unwrapper, flow_start
-from offload_checks.flows import Flow, join
+from offload_checks.model.flows import Flow, join
 from ovs_flows.version import find_ovs_version
 
 _OVS_LOG = re.compile(r"\|[0-9]{5,10}\|[\w()-]{1,80}\|[A-Z]{3,4}\|")

@@ -8,7 +8,7 @@ import re
 
 from offload_checks.dumps import limits
 from offload_checks.dumps.datapath import UNPLACED, parse_flow
-from offload_checks.flows import Flow
+from offload_checks.model.flows import Flow
 from ovs_flows.datapath import depth
 
 _KEYS = (

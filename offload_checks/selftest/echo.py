@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, NamedTuple
 
-from offload_checks.selftest.ends import End
+from offload_checks.selftest.endpoints import End
 from offload_checks.selftest.features import TTL, Feature
 from switchdev.errors import HostError
 

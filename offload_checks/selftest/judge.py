@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from offload_checks.causes.diagnosis import diagnose
-from offload_checks.flows import Cause, Flow
-from offload_checks.rates import Identity, by_identity, periods, with_rates
-from offload_checks.sample import Sample
+from offload_checks.model.flows import Cause, Flow
+from offload_checks.model.rates import Identity, by_identity, periods, with_rates
+from offload_checks.model.sample import Sample
 from offload_checks.selftest.echo import Traffic
 from offload_checks.selftest.features import TUNNEL_KEY, Feature
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
 
-from offload_checks import trace
-from offload_checks.scan import take_sample
+from offload_checks.collect import extack
+from offload_checks.collect.scan import take_sample
 from offload_checks.selftest.features import Feature
 from offload_checks.selftest.judge import Ports, Row, judge
 from offload_checks.selftest.rig import Rig, Say
@@ -48,7 +48,7 @@ def _first_packets(rig: Rig, features: list[Feature], peer_seconds: float, say: 
     messages = {}
     with ExitStack() as stack:
         try:
-            tracer = stack.enter_context(trace.tracing())
+            tracer = stack.enter_context(extack.tracing())
         except HostError:
             tracer = None
             say("the kernel's tracer is not available, so causes lack the driver's own words")

@@ -6,13 +6,13 @@ from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 
-from offload_checks.counters import read_counters
-from offload_checks.host import HostState
-from offload_checks.sample import PortCounters
-from offload_checks.selftest import bridge, ends, loans
+from offload_checks.collect.counters import read_counters
+from offload_checks.model.host import HostState
+from offload_checks.model.sample import PortCounters
+from offload_checks.selftest import bridge, endpoints, restore
 from offload_checks.selftest.choice import BadChoice, Wish, choose
 from offload_checks.selftest.echo import Echo
-from offload_checks.selftest.ends import End
+from offload_checks.selftest.endpoints import End
 from offload_checks.selftest.features import Feature, Wiring, rules
 from ovs_flows import appctl, openflow
 from ovs_flows.database import read_switch
@@ -70,12 +70,12 @@ def set_up(wish: Wish, features: Sequence[Feature], say: Say) -> Iterator[Rig]:
         inventory, switch = observe(), read_switch()
         users = usage.users(inventory, [vf for nic in inventory.nics if nic.switchdev for vf in nic.vfs])
         nic, *vfs = choose(inventory, switch, wish, users, route.device if route else None)
-        taken = [loans.loan_of(vf, inventory, switch) for vf in vfs]
+        taken = [restore.loan_of(vf, inventory, switch) for vf in vfs]
         first, second = (loan.representor.name for loan in taken)
         firmware = ethtool.driver_info(nic.uplink)[2] if nic.uplink else None
         subject = Subject(nic.pci, nic.driver, firmware, os.uname().release, switch.version, first, second, wish.peer)
         say(f"borrowing VFs {vfs[0].index} and {vfs[1].index} of {nic.pci}")
-        with loans.borrowed(taken) as namespaces:
+        with restore.borrowed(taken) as namespaces:
             sender, receiver = (
                 End(namespace, inventory.link[loan.netdev.name], inventory.link[loan.representor.name])
                 for namespace, loan in zip(namespaces, taken, strict=True)
@@ -93,7 +93,7 @@ def _locked(say: Say) -> AbstractContextManager[None]:
 
 
 def _recover() -> bool:
-    if loans.give_back():
+    if restore.give_back():
         return True
     unrecorded = bridge.find(read_switch()) is not None
     if unrecorded:
@@ -114,18 +114,18 @@ def _connect(sender: End, receiver: End, features: Sequence[Feature], switch: Sw
         # The host's own IPv6 chatter would count as delivered packets.
         if links.ipv6_enabled(end.representor.name):
             links.set_ipv6(end.representor, False)
-        if end.representor.mtu < ends.MTU:
-            links.set_mtu(end.representor, ends.MTU)
+        if end.representor.mtu < endpoints.MTU:
+            links.set_mtu(end.representor, endpoints.MTU)
         if not end.representor.up:
             links.set_up(end.representor, True)
-        ends.move_in(end)
+        endpoints.move_in(end)
     missing, tunnels = {}, {}
     for name, is_tunnel in {feature.name: feature.is_tunnel for feature in features}.items():
         try:
             if is_tunnel:
                 tunnels[name] = _ofport(switch, bridge.tunnel_port(name))
             elif name == "vlan":
-                ends.add_vlan_device(receiver)
+                endpoints.add_vlan_device(receiver)
         except (HostError, OvsError) as error:
             missing[name] = str(error)
     ports = [_ofport(switch, end.representor.name) for end in (sender, receiver)]
@@ -140,8 +140,8 @@ def _connect(sender: End, receiver: End, features: Sequence[Feature], switch: Sw
         except OvsError as error:
             missing |= {feature.name: str(error) for feature in group}
     for end in (sender, receiver):
-        ends.wait_for_carrier(end)
-    ends.add_addresses(sender, receiver, ready)
+        endpoints.wait_for_carrier(end)
+    endpoints.add_addresses(sender, receiver, ready)
     return missing
 
 

@@ -12,8 +12,8 @@ from itertools import compress, repeat
 from operator import is_
 from typing import NamedTuple
 
-from offload_checks.causes.shape import skeleton
-from offload_checks.flows import Flow, ufid_from_cookie
+from offload_checks.model.flows import Flow, ufid_from_cookie
+from offload_checks.model.shape import skeleton
 from offload_checks.tc import actions, dump, keys
 from offload_checks.tc.datagrams import Sorter
 from offload_checks.tc.fields import joined

@@ -5,7 +5,7 @@ import socket
 import struct
 from collections.abc import Iterator
 
-from offload_checks.host import Qdisc
+from offload_checks.model.host import Qdisc
 from offload_checks.tc import batches, native
 from offload_checks.tc.datagrams import Dump, Sorter
 from offload_checks.tc.flower import HookFilters

@@ -4,7 +4,7 @@ import struct
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
 
-from offload_checks.host import Qdisc
+from offload_checks.model.host import Qdisc
 from offload_checks.tc.layout import TCA_CHAIN, TCA_KIND, TCMSG
 from switchdev.netlink import Damaged, attribute, attributes, number
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 from msgspec import Struct
 from msgspec.structs import replace
 
-from offload_checks.flows import Flow, cookie_from_ufid, ufid_from_cookie
+from offload_checks.model.flows import Flow, cookie_from_ufid, ufid_from_cookie
 
 COOKIE = struct.Struct("=QQ")
 # ARP, LACP and LLDP belong on the CPU, and a terse dump keeps the protocol: enough to excuse them.

@@ -13,8 +13,9 @@ from pathlib import Path
 
 import pyroute2  # noqa: F401  (once here, instead of in every child)
 
-from agent import change_command, cli
-from agent.bringup.machine import Machine
+from agent import cli
+from agent.bringup import change
+from agent.bringup.writer import Machine
 from switchdev.errors import HostError
 
 OUTPUT, HIT = Path("/root/output"), Path("/root/hit")
@@ -52,7 +53,7 @@ while True:
     HIT.write_text("")
     if (child := os.fork()) == 0:
         os.dup2(os.open(OUTPUT, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), 1)
-        change_command.Machine = sabotaged(order)
+        change.Machine = sabotaged(order)
         status = cli.run(order["arguments"])
         print(end="", flush=True)
         os._exit(status)

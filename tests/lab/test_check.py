@@ -49,9 +49,9 @@ END
 # The command gives no sign of when its first sample is done, and exact counts need the traffic to start then.
 AROUND = """
 import json, subprocess, sys
-from agent.check_report import report_json
-from offload_checks.assessment import assess
-from offload_checks.scan import take_sample
+from agent.reports.check import report_json
+from offload_checks.analysis.assessment import assess
+from offload_checks.collect.scan import take_sample
 before = take_sample()
 subprocess.run(["bash", "-ec", sys.stdin.read()], check=True, stdout=sys.stderr)
 json.dump(report_json(assess(before, take_sample(before)), True), sys.stdout)
@@ -301,7 +301,7 @@ def test_a_filter_on_a_device_that_ovs_does_not_own_is_an_orphan(host):
 def test_churn_raises_no_false_orphan(host):
     churn = f"while [ ! -e /tmp/stop ]; do\n{send(TAP, 1)}{send(HARDWARE, 1)}ovs-appctl revalidator/purge; done"
     scans = """
-from offload_checks.scan import take_sample
+from offload_checks.collect.scan import take_sample
 seen = 0
 while seen < 10:
     sample = take_sample()

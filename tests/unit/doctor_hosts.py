@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from offload_checks.flows import Flow
-from offload_checks.host import Cpu, DatapathPort, HostState, Kernel, Qdisc, UdpTunnelPort, Upcalls
-from offload_checks.sample import Counters, PortCounters, Sample, Source
+from offload_checks.model.flows import Flow
+from offload_checks.model.host import Cpu, DatapathPort, HostState, Kernel, Qdisc, UdpTunnelPort, Upcalls
+from offload_checks.model.sample import Counters, PortCounters, Sample, Source
 from ovs_flows.model import Bridge, Interface, Port, Switch
 from switchdev.model import Eswitch, Inventory, Link, Nic, Route, Vf
 

@@ -70,7 +70,7 @@ def refuse(condition, why):
 
 
 class SimulatedHost:
-    """Stands in for agent.bringup.machine.Machine. With `old`, the driver is that of Linux 5.10."""
+    """Stands in for agent.bringup.writer.Machine. With `old`, the driver is that of Linux 5.10."""
 
     def __init__(self, old=False):
         self.world, self.journal, self.old = World(), Journal(), old

@@ -5,11 +5,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from offload_checks.accounting import UNATTRIBUTED, Paths, account, host_packets, tally_flows
-from offload_checks.counters import LinkStatistics, port_counters
-from offload_checks.flows import Cause, Flow, Verdict
-from offload_checks.rates import Period, growth, with_rates
-from offload_checks.sample import Counters, PortCounters
+from offload_checks.analysis.accounting import UNATTRIBUTED, Paths, account, host_packets, tally_flows
+from offload_checks.collect.counters import LinkStatistics, port_counters
+from offload_checks.model.flows import Cause, Flow, Verdict
+from offload_checks.model.rates import Period, growth, with_rates
+from offload_checks.model.sample import Counters, PortCounters
 
 
 def port(role="representor", rx=0, cpu=0, tx=0, cpu_tx=0, dropped=0, index=1):

@@ -8,14 +8,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from agent.bench_plot import plot, ticks
-from agent.bench_report import exit_status, report_json, report_lines
-from agent.exits import Exit
+from agent.console.exits import Exit
+from agent.reports.bench import exit_status, report_json, report_lines
+from agent.reports.bench_plot import plot, ticks
 from offload_checks.bench.campaign import Benchmark, Case, Plan
 from offload_checks.bench.pktgen import Sent, pacing, parse_result
 from offload_checks.bench.search import Goal, Trial, find_rates
 from offload_checks.bench.trials import FlowRate, cores
-from offload_checks.host import Cpu
+from offload_checks.model.host import Cpu
 from offload_checks.selftest.features import FEATURES
 from offload_checks.selftest.rig import Subject
 

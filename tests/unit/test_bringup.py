@@ -9,10 +9,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from agent import change_command
-from agent.bringup import guard
+from agent.bringup import change, guard
+from agent.bringup.change import plan_lines
 from agent.bringup.repair import repair
-from agent.change_command import plan_lines
 from ovs_flows.changes import PortSpec
 from store import lock
 from store.config import parse
@@ -310,9 +309,9 @@ def test_repair_does_nothing_before_an_apply_or_after_a_reset(history):
 def commanded(monkeypatch, lock_in_scratch):
     """A simulated host behind the real `apply`, whose signal handlers are put back afterwards."""
     host = SimulatedHost()
-    monkeypatch.setattr(change_command, "observe_host", host.observe)
-    monkeypatch.setattr(change_command, "Machine", lambda: host)
-    monkeypatch.setattr(change_command.guard, "objections", lambda *_: [])
+    monkeypatch.setattr(change, "observe_host", host.observe)
+    monkeypatch.setattr(change, "Machine", lambda: host)
+    monkeypatch.setattr(change.guard, "objections", lambda *_: [])
     handlers = {number: signal.getsignal(number) for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)}
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with it ignored
     yield host
@@ -325,15 +324,15 @@ def test_apply_outlives_its_terminal(commanded, monkeypatch):
         signal.raise_signal(signal.SIGHUP)
         raise OSError(errno.EIO, "Input/output error")
 
-    monkeypatch.setattr(change_command, "show", hung_up)
-    assert change_command.change(parse(PLAIN), force=False, as_json=False) == 0
+    monkeypatch.setattr(change, "show", hung_up)
+    assert change.change(parse(PLAIN), force=False, as_json=False) == 0
     assert commanded.plan(PLAIN) == []
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupted_apply_is_rolled_back(commanded, monkeypatch, capsys, number):
-    monkeypatch.setattr(change_command, "show", lambda lines: "address" in lines[0] and signal.raise_signal(number))
-    assert change_command.change(parse(PLAIN), force=False, as_json=False) == 1
+    monkeypatch.setattr(change, "show", lambda lines: "address" in lines[0] and signal.raise_signal(number))
+    assert change.change(parse(PLAIN), force=False, as_json=False) == 1
     assert commanded.world == SimulatedHost().world
     assert "inhw: restored: p0: remove address 198.51.100.1/24" in capsys.readouterr().err
 
@@ -341,5 +340,5 @@ def test_an_interrupted_apply_is_rolled_back(commanded, monkeypatch, capsys, num
 def test_an_empty_config_never_takes_the_host_down(commanded):
     commanded.apply(PLAIN)
     with pytest.raises(ConfigError, match="inhw reset"):
-        change_command.change(parse(""), force=False, as_json=False)
+        change.change(parse(""), force=False, as_json=False)
     assert commanded.plan(PLAIN) == []

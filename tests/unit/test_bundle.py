@@ -15,10 +15,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from agent import check_report, doctor_report
-from agent.bundle_report import explain_bundle, judge
 from agent.cli import run
-from agent.exits import Exit, Failure
+from agent.console.exits import Exit, Failure
+from agent.reports import check, doctor
+from agent.reports.bundle import explain_bundle, judge
 from offload_checks.bundle import BundleError, archive, commands, contents, gather, is_bundle, redaction
 from offload_checks.bundle.addresses import Addresses
 from offload_checks.bundle.commands import Command, Output
@@ -96,7 +96,7 @@ def repacked(**changes):
 def test_explain_gives_what_check_and_doctor_gave(capsys):
     status, document = explained(DATA, capsys)
     report, examination = judge(BUNDLE)
-    expected = check_report.report_json(report, show_all=True) | {"doctor": doctor_report.examination_json(examination)}
+    expected = check.report_json(report, show_all=True) | {"doctor": doctor.examination_json(examination)}
     assert document.pop("bundle")["taken"] == "2023-11-14T22:13:20Z"
     assert (status, document) == (Exit.FINDING, json.loads(json.dumps(expected)))
     assert ids(document)[1] == ["decap-not-offloaded", "mtu-headroom"]

@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 
 import pytest
 
-from agent.check_report import report_json, report_lines
 from agent.daemon.digest import count_flows
-from agent.top_view import screen
-from offload_checks import busy, scan
-from offload_checks.assessment import assess
-from offload_checks.flows import Flow, ufid_from_cookie
-from offload_checks.host import DatapathPort, Qdisc
+from agent.reports.check import report_json, report_lines
+from agent.reports.top import screen
+from offload_checks.analysis.assessment import assess
+from offload_checks.collect import from_tc, scan
+from offload_checks.model.flows import Flow, ufid_from_cookie
+from offload_checks.model.host import DatapathPort, Qdisc
 from offload_checks.tc.layout import TCMSG
 from ovs_flows.model import Switch
 from switchdev import netlink
@@ -178,7 +178,7 @@ def test_idle_later_stages_name_the_software_stage_before_them(host):
 
 
 def test_of_many_datapath_flows_the_busiest_keep_their_addresses(host, monkeypatch):
-    monkeypatch.setattr(busy, "EXACT_DATAPATH_FLOWS", 30)
+    monkeypatch.setattr(from_tc, "EXACT_DATAPATH_FLOWS", 30)
     host.in_ovs = [
         Flow(ufid_from_cookie(u32(n) * 4), "pf0vf0", "software", "ovs", n, match=f"udp(src={n})", actions="trunc(64),2")
         for n in range(100)

@@ -5,15 +5,15 @@ from pathlib import Path
 
 import pytest
 
+from offload_checks.analysis.summary import groups, has_finding
 from offload_checks.causes import manual
 from offload_checks.causes.diagnosis import diagnose
 from offload_checks.causes.host_rules import flow_limit
 from offload_checks.causes.messages import recognise
 from offload_checks.causes.table import CAUSES
-from offload_checks.flow_report import groups, has_finding
-from offload_checks.flows import Flow
-from offload_checks.host import Connections, Conntrack, Upcalls
-from offload_checks.sources.conntrack import count_connections, parse_entry
+from offload_checks.collect.sources.conntrack import count_connections, parse_entry
+from offload_checks.model.flows import Flow
+from offload_checks.model.host import Connections, Conntrack, Upcalls
 from switchdev.model import Eswitch, Vf
 from tests.unit import doctor_hosts as hosts
 

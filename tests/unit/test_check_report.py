@@ -3,17 +3,17 @@
 import msgspec
 import pytest
 
-from agent.check_report import exit_status, failure_messages, report_json, report_lines
 from agent.cli import run
-from agent.exits import Exit
-from offload_checks.assessment import assess
-from offload_checks.flows import Flow
-from offload_checks.host import Connections, Cpu, DatapathPort, HostState, Upcalls
-from offload_checks.sample import Counters, PortCounters, Sample, Source
-from offload_checks.sources.conntrack import count_connections, parse_entry
-from offload_checks.sources.kernel import parse_cpus
-from offload_checks.sources.vswitchd import parse_ports, parse_upcalls
-from offload_checks.trace import parse_refusals
+from agent.console.exits import Exit
+from agent.reports.check import exit_status, failure_messages, report_json, report_lines
+from offload_checks.analysis.assessment import assess
+from offload_checks.collect.extack import parse_refusals
+from offload_checks.collect.sources.conntrack import count_connections, parse_entry
+from offload_checks.collect.sources.kernel import parse_cpus
+from offload_checks.collect.sources.vswitchd import parse_ports, parse_upcalls
+from offload_checks.model.flows import Flow
+from offload_checks.model.host import Connections, Cpu, DatapathPort, HostState, Upcalls
+from offload_checks.model.sample import Counters, PortCounters, Sample, Source
 from ovs_flows.model import Bridge, Interface, Port, Switch
 from switchdev.model import Eswitch, Inventory, Nic, Vf
 

@@ -6,7 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from agent import cli, starter_config
+from agent import cli
+from agent.reports import starter_config
 from store.config import load, parse
 from store.errors import ConfigError
 from tests.unit.simulated_host import PFS, Device, SimulatedHost

@@ -13,19 +13,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 from prometheus_client.parser import text_string_to_metric_families
 
-from agent.daemon import watching
+from agent.daemon import scan_jobs
 from agent.daemon.catalog import METRICS
 from agent.daemon.inventory_cache import InventoryCache
 from agent.daemon.metrics import exposition
 from agent.daemon.state import Board, Drift, Perishable, State
 from agent.daemon.traffic import account_between_scans, add_traffic
-from agent.top_view import screen
-from agent.vms.figures import Figures
-from offload_checks.accounting import FlowTally, Paths
-from offload_checks.assessment import assess
-from offload_checks.flows import Flow
-from offload_checks.host import HostState
-from offload_checks.sample import Counters, PortCounters, Sample, Source
+from agent.daemon.vm_metrics import Figures
+from agent.reports.top import screen
+from offload_checks.analysis.accounting import FlowTally, Paths
+from offload_checks.analysis.assessment import assess
+from offload_checks.model.flows import Flow
+from offload_checks.model.host import HostState
+from offload_checks.model.sample import Counters, PortCounters, Sample, Source
 from ovs_flows.model import Bridge, Interface, Port, Switch
 from store.config import MetricsConfig
 from store.leases import Guest, Ledger, NicReport
@@ -92,12 +92,12 @@ class Host:
 def host(monkeypatch):
     host = Host()
     clock = SimpleNamespace(monotonic=lambda: host.now, thread_time=lambda: host.cpu, process_time=lambda: host.cpu)
-    monkeypatch.setattr(watching, "time", clock)
-    monkeypatch.setattr(watching, "take_sample", host.sample)
-    monkeypatch.setattr(watching, "read_counters", host.counters)
+    monkeypatch.setattr(scan_jobs, "time", clock)
+    monkeypatch.setattr(scan_jobs, "take_sample", host.sample)
+    monkeypatch.setattr(scan_jobs, "read_counters", host.counters)
     host.scan, host.read_counters = (
-        watching.Scanner(host.board, host.settings, InventoryCache(Inventory)),
-        watching.CounterReader(host.board),
+        scan_jobs.Scanner(host.board, host.settings, InventoryCache(Inventory)),
+        scan_jobs.CounterReader(host.board),
     )
     host.run(hardware=0, software=0)
     return host

@@ -15,11 +15,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from agent.console.exits import Exit, Failure
 from agent.daemon import events
 from agent.daemon import server as serving
 from agent.daemon.notify import Notifier
 from agent.daemon.server import MetricsServer, load_tls
-from agent.exits import Exit, Failure
 
 
 @pytest.fixture

@@ -6,13 +6,13 @@ from pathlib import Path
 
 import pytest
 
-from agent.doctor_report import examination_json, examination_lines, exit_status
-from agent.exits import Exit
+from agent.console.exits import Exit
+from agent.reports.doctor import examination_json, examination_lines, exit_status
 from offload_checks.bundle.contents import read
 from offload_checks.doctor import FINDING_IDS, examine
 from offload_checks.doctor.table import CHECKS
-from offload_checks.host import Cpu, HostState, UdpTunnelPort, Upcalls
-from offload_checks.sample import Counters, PortCounters, Sample
+from offload_checks.model.host import Cpu, HostState, UdpTunnelPort, Upcalls
+from offload_checks.model.sample import Counters, PortCounters, Sample
 from ovs_flows.model import Bridge, Interface, Port
 from switchdev.model import Eswitch
 from tests.unit import doctor_hosts as make

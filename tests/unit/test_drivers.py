@@ -9,7 +9,7 @@ import pytest
 from agent.bringup.observe import Observed
 from agent.bringup.planner import plan
 from offload_checks.drivers import with_build_limits
-from offload_checks.host import Kernel
+from offload_checks.model.host import Kernel
 from store.config import parse
 from store.errors import ConfigError
 from store.journal import Journal

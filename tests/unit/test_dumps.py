@@ -11,12 +11,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from offload_checks.analysis.summary import cause_lines, flow_json
 from offload_checks.causes.diagnosis import diagnose
 from offload_checks.dumps import limits
 from offload_checks.dumps.datapath import read_flows
 from offload_checks.dumps.limits import BadDump
 from offload_checks.dumps.saved import combine, common_version, read_dump
-from offload_checks.flow_report import cause_lines, flow_json
 
 FOLDER = Path(__file__).parent / "dumps"
 DATAPATH, TC, TC_JSON = ((FOLDER / name).read_text() for name in ("datapath.txt", "tc.txt", "tc.json"))

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 
 import pytest
 
-from offload_checks import scan
-from offload_checks.assessment import assess
-from offload_checks.host import DatapathPort, Qdisc
-from offload_checks.sample import Counters, PortCounters
+from offload_checks.analysis.assessment import assess
+from offload_checks.check import take_samples, watch
+from offload_checks.collect import scan
+from offload_checks.model.host import DatapathPort, Qdisc
+from offload_checks.model.sample import Counters, PortCounters
 from offload_checks.tc.layout import TCMSG
-from offload_checks.watch import take_samples, watch
 from ovs_flows.model import Switch
 from switchdev import netlink
 from switchdev.model import Eswitch, Inventory, Nic
@@ -55,7 +55,7 @@ class Host:
         monkeypatch.setattr(time, "monotonic", lambda: self.clock)
         monkeypatch.setattr(time, "sleep", self.sleep)
         monkeypatch.setattr(netlink, "datagrams", self.ask)
-        monkeypatch.setattr("offload_checks.trace.sweep", lambda: None)
+        monkeypatch.setattr("offload_checks.collect.extack.sweep", lambda: None)
         monkeypatch.setattr(scan, "SMALL_HOST", 0)
         monkeypatch.setattr(scan, "Vswitchd", lambda _: self)
         monkeypatch.setattr(scan, "observe", lambda: Inventory((Nic("pf", eswitch=Eswitch("switchdev")),)))

@@ -5,11 +5,11 @@ from dataclasses import replace
 import pytest
 
 from agent.cli import run
-from agent.exits import Exit
-from agent.selftest_report import exit_status, explanation, report_json, report_lines
-from offload_checks.flows import Flow
-from offload_checks.host import HostState
-from offload_checks.sample import Sample
+from agent.console.exits import Exit
+from agent.reports.selftest import exit_status, explanation, report_json, report_lines
+from offload_checks.model.flows import Flow
+from offload_checks.model.host import HostState
+from offload_checks.model.sample import Sample
 from offload_checks.selftest import record
 from offload_checks.selftest.choice import BadChoice, NoVfs, Wish, choose
 from offload_checks.selftest.echo import Traffic, fault

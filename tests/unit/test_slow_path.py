@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import pytest
 
-from offload_checks.assessment import assess
+from offload_checks.analysis.assessment import assess
+from offload_checks.collect.sources.eswitch_log import Leaks
 from offload_checks.doctor import examine
-from offload_checks.sample import Counters, PortCounters
-from offload_checks.sources.eswitch_log import Leaks
+from offload_checks.model.sample import Counters, PortCounters
 from tests.unit import doctor_hosts as make
 from tests.unit.doctor_hosts import PF0, PF1
 

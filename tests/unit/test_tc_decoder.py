@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from offload_checks.causes.diagnosis import diagnose
-from offload_checks.host import Qdisc
+from offload_checks.model.host import Qdisc
 from offload_checks.tc import dump, native
 from offload_checks.tc.datagrams import Dump
 from offload_checks.tc.flower import HookFilters

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from offload_checks.causes.shape import skeleton
+from offload_checks.model.shape import skeleton
 from offload_checks.tc.describe import Describer
 from switchdev.netlink import Damaged
 from switchdev.netlink import attribute as attr

@@ -15,7 +15,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
 from libvirt_hooks.domain import Teaming
 from libvirt_hooks.errors import VmError
-from libvirt_hooks.seams import Job
+from libvirt_hooks.interfaces import Job
 from ovs_flows.steering import Steering
 from store.errors import StoreError
 from tests.unit.vm_world import POOL, Crash, World

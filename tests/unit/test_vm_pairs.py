@@ -7,14 +7,14 @@ from pathlib import Path
 
 import pytest
 
-from agent.exits import Exit, Failure
-from agent.vms import notice, pairs
+from agent.console.exits import Exit, Failure
+from agent.vms import pairs, pool_offer
 from agent.vms.migration import shortfall
-from agent.vms.notice import Notice
-from libvirt_hooks import editing, moments, vfs
+from agent.vms.pool_offer import Notice
+from libvirt_hooks import editing, operations, vfs
 from libvirt_hooks.domain import Teaming, parse
 from libvirt_hooks.errors import VmError
-from libvirt_hooks.seams import PoolVf
+from libvirt_hooks.interfaces import PoolVf
 from store import lease_locks, leases
 from store.errors import LockBusy, StoreError
 from store.leases import Lease, Ledger, NicReport, Phase
@@ -99,8 +99,8 @@ def test_status_says_what_is_missing():
 def test_the_destination_is_judged_by_its_notice():
     definition = parse(editing.enable(domain(), [MAC, OTHER], Teaming.AGENT))
     offer = Notice(False, tuple(PoolVf(vf, "pf", frozenset({"br0"})) for vf in POOL), frozenset({"br0", "<&"}))
-    assert notice.decode(notice.encode(offer)) == offer
-    assert notice.decode("<network/>") is None
+    assert pool_offer.decode(pool_offer.encode(offer)) == offer
+    assert pool_offer.decode("<network/>") is None
     assert shortfall(definition, offer) is None
     assert shortfall(definition, replace(offer, free=offer.free[:1])) == "it has no free VF for 1 of 2 NICs"
     assert "not looking after" in shortfall(definition, None)
@@ -110,15 +110,15 @@ def test_the_destination_is_judged_by_its_notice():
 
 def test_the_migrate_hook_rewrites_the_address_alone_and_never_shows_the_xml_on_failure(monkeypatch, capfd):
     world = World(monkeypatch)
-    monkeypatch.setattr(moments, "Wiring", lambda _: world)
-    assert moments.run("migrate", "-", teamed().encode()) == 0
+    monkeypatch.setattr(operations, "Wiring", lambda _: world)
+    assert operations.run("migrate", "-", teamed().encode()) == 0
     assert capfd.readouterr().out == teamed().replace(
         '"0x81" slot="0x1f" function="0x7"', '"0x03" slot="0x00" function="0x2"'
     )
     world.ledger = Ledger(drained=True)
-    assert moments.run("migrate", "-", teamed().encode()) == 1
-    assert moments.run("migrate", "-", teamed().encode()[:-20]) == 1
-    assert moments.run("migrate", "-", editing.enable(domain(), [MAC], Teaming.AGENT).encode()) == 0
+    assert operations.run("migrate", "-", teamed().encode()) == 1
+    assert operations.run("migrate", "-", teamed().encode()[:-20]) == 1
+    assert operations.run("migrate", "-", editing.enable(domain(), [MAC], Teaming.AGENT).encode()) == 0
     out, err = capfd.readouterr()
     assert out == "" and "is drained" in err and "hunter2" not in err
 

@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import pytest
 
-from libvirt_hooks import wiring
+from libvirt_hooks import host
 from libvirt_hooks.domain import Teaming
 from libvirt_hooks.errors import VmError
-from libvirt_hooks.machine import Action, Reason, Situation, Wire, decide
-from libvirt_hooks.seams import Job, PoolVf, choose
+from libvirt_hooks.interfaces import Job, PoolVf, choose
+from libvirt_hooks.states import Action, Reason, Situation, Wire, decide
 from ovs_flows import frames, steering
 from ovs_flows.pair_ports import PairPort, Ports, build_ports
 from ovs_flows.steering import Installed, Layout, Steering
@@ -219,8 +219,8 @@ def test_the_state_is_read_back_only_from_a_whole_set_of_rules_for_these_ports()
     assert steering.read_state(layout, rules) == Installed(Steering.BOTH, 7.618, from_vf=7, from_tap=2)
     assert steering.read_state(layout, rules[1:]) is None
     assert steering.read_state(replace(layout, epoch="2"), rules) is None
-    assert wiring.refusal(Ports(), PairPort("vnet0", "br0", ofport=3), rules) is None
-    assert "OpenFlow rules that name vnet1" in wiring.refusal(Ports(), PairPort("vnet1", "br0", ofport=8), rules)
+    assert host.refusal(Ports(), PairPort("vnet0", "br0", ofport=3), rules) is None
+    assert "OpenFlow rules that name vnet1" in host.refusal(Ports(), PairPort("vnet1", "br0", ofport=8), rules)
 
 
 @pytest.mark.parametrize(
@@ -245,7 +245,7 @@ def test_a_tap_whose_policy_a_vf_would_escape_is_refused(root, bridge, interface
         [unset | {"_uuid": ["uuid", "p"], "interfaces": ["uuid", "i"], "external_ids": ["map", []]}],
         [unset | {"_uuid": ["uuid", "i"], "name": "vnet0", "ofport": 1, "external_ids": ids} | interface],
     )
-    refusal = wiring.refusal(ports, ports.taps["a", MAC], [])
+    refusal = host.refusal(ports, ports.taps["a", MAC], [])
     assert expected in refusal if expected else refusal is None
 
 

@@ -1,15 +1,15 @@
-"""A hypervisor in memory, behind the reconciler's two seams. Each change can be the last before a crash."""
+"""A hypervisor in memory, behind the reconciler's two interfaces. Each change can be the last before a crash."""
 
 import contextlib
 import re
 from dataclasses import dataclass, field, replace
 
-from libvirt_hooks import moments
+from libvirt_hooks import operations
 from libvirt_hooks.domain import Definition, Interface, Teaming, mac_of_alias, parse
 from libvirt_hooks.errors import VmError
-from libvirt_hooks.machine import Wire
+from libvirt_hooks.interfaces import Domain, Job, PoolVf, Scene, Tap
 from libvirt_hooks.reconciler import Reconciler, note_failover
-from libvirt_hooks.seams import Domain, Job, PoolVf, Scene, Tap
+from libvirt_hooks.states import Wire
 from ovs_flows.errors import OvsError
 from ovs_flows.steering import Installed, Steering
 from store import lease_locks, leases
@@ -242,14 +242,14 @@ class World:
         vm = Vm(name, macs, self.runs, teaming, running=False, job=Job())
         if teaming is Teaming.TRANSIENT:
             vm.vfs = {mac: f"0000:81:00.{index}" for index, mac in enumerate(macs)}
-        vm.vfs = moments.arrive(self, vm.definition(), self.now)
+        vm.vfs = operations.arrive(self, vm.definition(), self.now)
         return vm
 
     def start_arrival(self, vm):
         """The `start` hook. If it fails, there is no VM."""
         self.vms[vm.name] = replace(vm, vfs={})
         try:
-            moments.start(self, vm.definition(), self.now)
+            operations.start(self, vm.definition(), self.now)
             self.vms[vm.name] = vm
         except BaseException:
             del self.vms[vm.name]
@@ -258,7 +258,7 @@ class World:
     def stop(self, name, reason="destroyed", hook=True):
         vm = self.vms.pop(name)
         if hook:
-            moments.stop(self, vm.definition(), reason, self.now)
+            operations.stop(self, vm.definition(), reason, self.now)
 
     def let_guests_work(self, drivers=True):
         """Each running guest answers hotplug, and sends a frame on the half that it prefers."""

@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
-from offload_checks.flows import Cause, Confidence
+from offload_checks.model.flows import Cause, Confidence
 
 Section = Literal["ovs", "nic", "cpu", "host", "expected"]
 SECTIONS: tuple[Section, ...] = ("ovs", "nic", "cpu", "host", "expected")

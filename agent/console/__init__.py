@@ -1,0 +1,1 @@
+"""The terminal, the standard streams and the exit statuses."""

@@ -1,0 +1,142 @@
+"""The jobs that only read: port counters, the ports themselves, and the full scan."""
+
+import contextlib
+import logging
+import time
+from collections import Counter
+from dataclasses import replace
+
+from agent.daemon import digest, heap
+from agent.daemon.fallbacks import FallbackLog
+from agent.daemon.inventory_cache import InventoryCache
+from agent.daemon.log import Conditions
+from agent.daemon.pacing import Pacer
+from agent.daemon.settings import Settings
+from agent.daemon.state import Board, DoctorFinding, Perishable, Scans, State, expiry
+from agent.daemon.traffic import account_between_scans, add_traffic
+from offload_checks.analysis.assessment import Report, assess
+from offload_checks.causes.table import CAUSES
+from offload_checks.collect.counters import read_counters
+from offload_checks.collect.scan import take_sample
+from offload_checks.doctor import examine
+from offload_checks.model.host import HostState
+from offload_checks.model.sample import Counters, Sample, Source
+from ovs_flows.database import read_switch
+from ovs_flows.errors import OvsError
+from switchdev.errors import HostError
+
+# The sources that a scan doesn't speak for.
+OWN_SOURCES = ("counters", "drift")
+
+logger = logging.getLogger(__name__)
+
+
+def look_at_ports(board: Board, inventory: InventoryCache) -> float:
+    """Keeps the list of ports current between scans, which may be minutes apart. Scans report its failures."""
+    began = time.monotonic()
+    with contextlib.suppress(HostError):
+        nics = HostState(inventory=inventory.read())
+        board.change(lambda state: state.with_host(nics, began))
+    with contextlib.suppress(OvsError):
+        switch = HostState(switch=read_switch())
+        board.change(lambda state: state.with_host(switch, began))
+    return float("inf")
+
+
+class CounterReader:
+    """Talks to the kernel alone, so it keeps its interval whatever Open vSwitch does."""
+
+    def __init__(self, board: Board) -> None:
+        self._board = board
+        self._previous: Counters | None = None
+        self._failures = Conditions(logger)
+
+    def __call__(self) -> float:
+        state, began = self._board.state, time.monotonic()
+        if state.host.inventory is None:
+            return min(state.interval, 1)
+        try:
+            counters = read_counters(state.host)
+        except HostError as error:
+            failed = Source(time.monotonic() - began, str(error))
+            self._failures.update({"counters": f"cannot read counters: {error}"})
+            self._board.change(lambda state: state.with_reads({"counters": failed}, began, state.interval))
+            return state.interval
+        self._failures.update({})
+        rates = state.rates.get(began)
+        ports = account_between_scans(self._previous or counters, counters, rates.tallies if rates else {})
+        self._previous = counters
+        now = time.monotonic()
+        self._board.change(
+            lambda state: replace(
+                state.with_reads({"counters": Source(now - began)}, now, state.interval),
+                totals=add_traffic(state.totals, ports, now),
+                traffic=Perishable(ports, expiry(now, state.interval)),
+            )
+        )
+        # Two reads back to back would give a ratio of a handful of packets.
+        return max(began + state.interval - now, state.interval / 2)
+
+
+class Scanner:
+    def __init__(self, board: Board, settings: Settings, inventory: InventoryCache) -> None:
+        self._board = board
+        self._inventory = inventory
+        self._settings = settings
+        CAUSES.read()  # now, since an upgrade may replace its files under us
+        self._previous: Sample | None = None
+        self._pacer = Pacer(time.monotonic(), time.process_time())
+        self._failures = Conditions(logger)
+        self._fallbacks = FallbackLog()
+
+    def __call__(self) -> float:
+        began, cpu_before = time.monotonic(), time.thread_time()
+        heap.return_free_memory()
+        before, sample = self._previous, take_sample(self._previous, read_inventory=self._inventory.read)
+        self._previous = sample
+        report = assess(before, sample)
+        examination = examine(before, sample, self._board.state.nics or ())
+        findings = tuple(DoctorFinding(each.id, each.severity, each.subject) for each in examination.findings)
+        counts, packets = digest.count_flows(report), digest.software_packets(report)
+        rates = digest.flow_rates(report, packets)
+
+        now, cpu = time.monotonic(), time.thread_time() - cpu_before
+        metrics = self._settings.metrics
+        due = max(began + metrics.interval - now, 0)
+        pause = max(due, self._pacer.pause(now, time.process_time(), cpu, metrics.cpu_share))
+        interval = now - began + pause if pause > due or not due else metrics.interval
+        expires = expiry(now, interval)
+
+        def publish(state: State) -> State:
+            return replace(
+                with_scan_sources(state, report, now - began, now, interval).with_host(sample.host, began),
+                causes=add_causes(state, report, packets),
+                flows=state.flows.renewed(counts, expires),
+                rates=state.rates.renewed(rates, expires),
+                # A blind scan's findings are true but not all there are, so none of them is not "clean".
+                findings=state.findings.renewed(findings if findings or counts else None, expires),
+                scans=Scans(state.scans.count + 1, state.scans.cpu_seconds + cpu, interval, pause > due),
+            )
+
+        self._board.change(publish)
+        failures = sample.host.failures.items()
+        self._failures.update({name: f"cannot read {name}: {why}" for name, why in failures if name not in OWN_SOURCES})
+        if rates is not None:
+            self._fallbacks.update(rates, now)
+        return pause
+
+
+def with_scan_sources(state: State, report: Report, seconds: float, now: float, interval: float) -> State:
+    """A source that the scan had no need of, such as conntrack, is forgotten and not left to go stale."""
+    reads = {name: read for name, read in report.sample.sources.items() if name not in OWN_SOURCES}
+    reads["scan"] = Source(seconds)
+    kept = {name: source for name, source in state.sources.items() if name in reads or name in OWN_SOURCES}
+    return replace(state, sources=kept).with_reads(reads, now, interval)
+
+
+def add_causes(state: State, report: Report, packets: dict[digest.PortCause, int]) -> dict[digest.PortCause, int]:
+    totals = Counter(
+        {key: n for key, n in state.causes.items() if key.port in state.totals or key.port in report.ports}
+    )
+    totals.update(packets)
+    return dict(totals)

@@ -1,0 +1,204 @@
+"""The service's job for VMs: it runs the reconciler whenever something may have changed."""
+
+import contextlib
+import logging
+import threading
+import time
+from collections import Counter, deque
+from collections.abc import Callable
+from pathlib import Path
+
+from agent.daemon.log import Conditions
+from agent.daemon.vm_metrics import Figures
+from agent.vms import pool_offer
+from libvirt_hooks import vfs
+from libvirt_hooks.connection import Connection, Failover
+from libvirt_hooks.errors import VmError
+from libvirt_hooks.host import Wiring
+from libvirt_hooks.interfaces import Domain, free_vfs
+from libvirt_hooks.reconciler import Outcome, Reconciler, note_failover
+from ovs_flows.errors import OvsError
+from ovs_flows.rpc import run_directory
+from store import lease_locks, leases
+from store.config import Config
+from store.errors import StoreError
+from switchdev import sysfs
+from switchdev.errors import HostError
+
+GLANCE_SECONDS = 0.25
+MOTION_SECONDS = 1.0
+RETRY_SECONDS = 2.0
+STEADY_SECONDS = 10.0
+PASSES_IN_A_ROW = 6
+# libvirt rewrites a domain's file here as a job begins. It is the only sign of a migration before QEMU unplugs.
+LIBVIRT_STATUS = Path("/run/libvirt/qemu")
+
+logger = logging.getLogger(__name__)
+
+
+class Keeper:
+    """Call it again and again, on one thread. It does nothing on a host with neither a `vm_pool` nor a lease."""
+
+    def __init__(self, config: Callable[[], Config | None], publish: Callable[[Figures], None]) -> None:
+        self._config, self._publish = config, publish
+        self._host = Wiring(config)
+        self._reconciler = Reconciler(self._host, time.monotonic)
+        self._problems = Conditions(logger)
+        self._held = contextlib.ExitStack()
+        self._in_charge = False
+        self._connection: Connection | None = None
+        self._events: deque[Failover] = deque()
+        self._news = threading.Event()
+        self._unheard: set[str] = set()
+        self._notice: pool_offer.Notice | None = None
+        self._watched: tuple[list[str], list[Path], list[Path]] = ([], [], [])
+        self._glanced: object = None
+        self._due = 0.0
+
+    def wake(self, event: Failover | None = None) -> None:
+        if event:
+            self._events.append(event)
+        self._news.set()
+
+    def __call__(self) -> float:
+        config = self._config()
+        if not (self._in_charge or (config and _has_pool(config)) or leases.as_written().leases):
+            return STEADY_SECONDS
+        news = self._news.wait(GLANCE_SECONDS)
+        if not (news or time.monotonic() >= self._due or self._glance() != self._glanced):
+            return 0
+        problems: list[str] = []
+        started = time.monotonic()
+        try:
+            pause = self._work(problems)
+        except (VmError, OvsError, HostError, StoreError) as error:
+            problems.append(str(error))
+            self._publish(Figures(ok=False))
+            pause = RETRY_SECONDS
+        self._problems.update({problem: f"VMs: {problem}" for problem in problems})
+        self._due = time.monotonic() + max(pause, min(time.monotonic() - started, 2 * pause))
+        return MOTION_SECONDS if problems else 0
+
+    def close(self) -> None:
+        """Tell other hosts that nobody here would plug a VF."""
+        if self._connection and self._notice:
+            with contextlib.suppress(VmError):
+                self._connection.undefine_network(pool_offer.NETWORK)
+
+    def _work(self, problems: list[str]) -> float:
+        if not self._in_charge:
+            self._held.enter_context(lease_locks.keeper_lock())
+            self._in_charge = True
+        connection = self._connect(problems)
+        for _ in range(PASSES_IN_A_ROW):
+            self._news.clear()
+            self._glanced = self._glance()
+            self._take_events()
+            outcome = self._reconciler.run(connection, lease_locks.holds())
+            self._watch(outcome)
+            if connection:
+                outcome.again |= self._catch_up(connection, outcome)
+            if not outcome.again or outcome.problems:
+                break
+        problems += outcome.problems
+        self._report(connection, outcome, problems)
+        if problems:
+            return RETRY_SECONDS
+        return MOTION_SECONDS if outcome.again or outcome.in_motion else STEADY_SECONDS
+
+    def _connect(self, problems: list[str]) -> Connection | None:
+        if self._connection and not self._connection.alive:
+            self._connection.close()
+            self._connection = self._notice = None
+        if self._connection is None:
+            try:
+                with contextlib.ExitStack() as on_failure:
+                    connection = on_failure.enter_context(Connection())
+                    connection.subscribe(self.wake)
+                    self._unheard = set(connection.domains())
+                    on_failure.pop_all()
+                self._connection = connection
+            except VmError as error:
+                problems.append(str(error))
+        return self._connection
+
+    def _take_events(self) -> None:
+        while self._events:
+            event = self._events[0]
+            note_failover(event.uuid, event.name, event.run, event.standby)
+            self._events.popleft()
+
+    def _catch_up(self, connection: Connection, outcome: Outcome) -> bool:
+        """Learn what domains negotiated while nobody listened. Return whether any was looked at."""
+        self._unheard &= outcome.domains.keys()
+        domains = [outcome.domains[uuid] for uuid in self._unheard]
+        ready = [domain for domain in domains if domain.definition.enabled and not domain.job]
+        for domain in ready:
+            self._unheard.remove(domain.definition.uuid)
+            try:
+                _ask_about_failover(connection, domain)
+            except VmError as error:
+                logger.warning("%s stays on virtio until its guest reboots: %s", domain.definition.name, error)
+        return bool(ready)
+
+    def _watch(self, outcome: Outcome) -> None:
+        wires, leased = outcome.scene.wires, leases.load().leases
+        offloaded = [
+            outcome.scene.taps.get((lease.domain, lease.mac))
+            for lease in leased
+            if (wire := wires.get(lease.vf)) and wire.installed and wire.installed.state == "vf"
+        ]
+        watched = (
+            [lease.vf for lease in leased],
+            [sysfs.net_device(tap.name) / "statistics/rx_packets" for tap in offloaded if tap],
+            [LIBVIRT_STATUS / f"{lease.name}.xml" for lease in leased],
+        )
+        if watched != self._watched:
+            self._watched, self._glanced = watched, None
+
+    def _glance(self) -> object:
+        """The cheap signs that a pass is due. None of them is trusted: a pass looks for itself."""
+        addresses, counters, files = self._watched
+        return (
+            [vfs.is_driven(address) for address in addresses],
+            [sysfs.read(counter) for counter in counters],
+            [_modified(path) for path in (*files, leases.PATH, run_directory() / "ovs-vswitchd.pid")],
+            lease_locks.holds(),
+            self._connection is not None and self._connection.alive,
+        )
+
+    def _report(self, connection: Connection | None, outcome: Outcome, problems: list[str]) -> None:
+        ledger, pool = leases.load(), self._host.pool()
+        taken = {vf for domain in outcome.domains.values() for vf in domain.definition.passed_through}
+        free = free_vfs(pool, ledger, taken)
+        counts = Counter(dict.fromkeys(self._host.pool_pfs(), 0))
+        counts.update(vf.pf for vf in free)
+        self._publish(Figures(not problems, ledger, dict(counts)))
+        current = pool_offer.Notice(ledger.drained, tuple(free), outcome.scene.bridges)
+        if connection and current != self._notice:
+            self._notice = current
+            try:
+                connection.define_network(pool_offer.encode(current))
+            except VmError as error:
+                logger.warning("`inhw migrate` on other hosts can't see this host's free VFs: %s", error)
+
+
+def _ask_about_failover(connection: Connection, domain: Domain) -> None:
+    definition, guest = domain.definition, leases.load().guests.get(domain.definition.uuid)
+    known = guest.negotiated if guest and guest.run == domain.run else ()
+    for mac, nic in definition.interfaces.items():
+        if not (mac in definition.enabled and nic.standby and nic.alias and nic.alias not in known):
+            continue
+        if mac in definition.vfs or connection.accepted_failover(definition.uuid, nic.alias):
+            note_failover(definition.uuid, definition.name, domain.run, nic.alias)
+
+
+def _has_pool(config: Config) -> bool:
+    return any(nic.vm_pool for nic in config.nics)
+
+
+def _modified(path: Path) -> int | None:
+    try:
+        return path.stat().st_mtime_ns
+    except OSError:
+        return None

@@ -1,0 +1,91 @@
+"""What `selftest` and `bench` share: the options that pick VFs and a peer, and the errors of that choice."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from ipaddress import ip_address
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
+
+import click
+
+from agent.console.exits import Exit, Failure, require_root
+from agent.console.terminal import show
+
+if TYPE_CHECKING:
+    from offload_checks.selftest.choice import Wish
+
+Command = TypeVar("Command", bound=Callable[..., Exit])
+
+
+def _peer(_context: click.Context, _option: click.Parameter, value: str | None) -> str | None:
+    if value is None:
+        return None
+    try:
+        address = ip_address(value)
+    except ValueError:
+        raise click.BadParameter(f"{value!r} is not an IP address. Give the other host's tunnel endpoint.") from None
+    special = address.is_multicast or address.is_unspecified or address.is_loopback or address.is_link_local
+    if special or "%" in value:
+        raise click.BadParameter(f"{value} can't be another host's tunnel endpoint.")
+    return str(address)
+
+
+def _pair(_context: click.Context, _option: click.Parameter, value: tuple[str, ...]) -> tuple[str, ...]:
+    if len(value) not in (0, 2):
+        raise click.BadParameter("give it twice: the sender, then the receiver.")
+    return value
+
+
+def borrowing_options(command: Command) -> Command:
+    options = (
+        click.option("--nic", metavar="DEVICE", help="The port to test, by PCI address or uplink name."),
+        click.option(
+            "--vf",
+            "vfs",
+            multiple=True,
+            callback=_pair,
+            metavar="VF",
+            help="A VF to use, by PCI address, netdev or representor. Give it twice.  [default: two free ones]",
+        ),
+        click.option("--peer", callback=_peer, metavar="ADDRESS", help="The host that runs the tunnels' other end."),
+        click.option(
+            "--wait",
+            type=click.IntRange(1, 86400),
+            default=120,
+            show_default=True,
+            metavar="SECONDS",
+            help="How long to wait for the peer.",
+        ),
+    )
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+def progress(message: str) -> None:
+    with suppress(OSError):  # a terminal that has gone must not end the run half-way
+        show([message], sys.stderr)
+
+
+@contextmanager
+def wished(
+    command: str, config_path: Path | None, nic: str | None, vfs: tuple[str, ...], peer: str | None
+) -> Iterator["Wish"]:
+    from agent.options.config import optional_config
+    from libvirt_hooks.vfs import pool
+    from offload_checks.selftest.choice import BadChoice, NoVfs, Wish
+    from store import leases
+    from switchdev.inventory import observe
+
+    config = optional_config(config_path)
+    require_root(command)
+    pooled = pool(config, observe()) if config and any(each.vm_pool for each in config.nics) else ()
+    reserved = {vf.pci: "is in the vm_pool" for _, _, vf in pooled}
+    reserved |= {lease.vf: f"is leased to VM {lease.name}" for lease in leases.load().leases}
+    try:
+        yield Wish(nic, vfs, peer, reserved)
+    except BadChoice as error:
+        raise Failure(Exit.USAGE, str(error)) from error
+    except NoVfs as error:
+        raise Failure(Exit.BLIND, str(error)) from error

@@ -1,0 +1,62 @@
+"""What `inhw explain` prints for a bundle: the reports of `check` and `doctor`, from the samples in it."""
+
+import io
+from dataclasses import asdict
+from datetime import UTC, datetime
+from typing import IO
+
+from agent.console.exits import Exit, Failure
+from agent.console.terminal import plain, show, show_json
+from agent.reports import check, doctor
+from offload_checks.analysis.assessment import Report, assess
+from offload_checks.bundle import BundleError
+from offload_checks.bundle.archive import damaged
+from offload_checks.bundle.contents import Bundle, read
+from offload_checks.doctor import Examination, examine
+
+
+def judge(bundle: Bundle) -> tuple[Report, Examination]:
+    before, after = bundle.samples.before, bundle.samples.after
+    return assess(before, after), examine(before, after, bundle.manifest.configured)
+
+
+def bundle_lines(bundle: Bundle, report: Report, examination: Examination) -> list[str]:
+    manifest = bundle.manifest
+    return [
+        f"{'Redacted bundle' if manifest.redacted else 'Bundle'} of {manifest.host}, "
+        f"taken {_taken(bundle)} by inhw {manifest.inhw}",
+        *(f"  could not collect {source}: {reason}" for source, reason in manifest.failures.items()),
+        *("", "== inhw check ==", ""),
+        *check.report_lines(report, show_all=False),
+        *("", "== inhw doctor ==", ""),
+        *doctor.examination_lines(examination),
+    ]
+
+
+def explain_bundle(data: bytes | IO[bytes], name: str, as_json: bool) -> Exit:
+    try:
+        return _explain(read(io.BytesIO(data) if isinstance(data, bytes) else data), as_json)
+    except BundleError as error:
+        raise Failure(Exit.USAGE, plain(f"{name}: {error}")) from error
+    except OverflowError as error:
+        raise Failure(Exit.USAGE, plain(f"{name}: {damaged(f'a number is out of range: {error}')}")) from error
+
+
+def _explain(bundle: Bundle, as_json: bool) -> Exit:
+    report, examination = judge(bundle)
+    if as_json:
+        show_json(
+            check.report_json(report, show_all=True)
+            | {"doctor": doctor.examination_json(examination)}
+            | {"bundle": asdict(bundle.manifest) | {"taken": _taken(bundle)}}
+        )
+    else:
+        show(bundle_lines(bundle, report, examination))
+    return max(check.exit_status(report), doctor.exit_status(examination))
+
+
+def _taken(bundle: Bundle) -> str:
+    try:
+        return f"{datetime.fromtimestamp(bundle.samples.after.time, UTC):%Y-%m-%dT%H:%M:%SZ}"
+    except (ValueError, OSError) as error:
+        raise damaged(f"its time is out of range: {error}") from error

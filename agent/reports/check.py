@@ -1,0 +1,196 @@
+"""The report of `inhw check`, as text and as JSON. A bundle is replayed through the same functions."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Any
+
+from agent.console.exits import Exit
+from agent.console.terminal import table
+from offload_checks.analysis.accounting import HOST_ROLES, Paths, PortTraffic
+from offload_checks.analysis.assessment import Report
+from offload_checks.analysis.summary import by_place, cause_lines, flow_json, group_json, groups, ranked, summarize
+from offload_checks.model.flows import Verdict
+from offload_checks.model.host import HostState
+from ovs_flows.vm_names import vms_by_port
+
+_BUSIEST = 20  # flows in the JSON, of those with a cause and again of those without
+_PER_CAUSE = 5
+
+
+class _Owners:
+    """The PF, VF and VM behind each port."""
+
+    def __init__(self, host: HostState) -> None:
+        self._ports = host.inventory.eswitch_ports if host.inventory else {}
+        self._vms = vms_by_port(host.switch)
+
+    def of(self, name: str | None) -> dict[str, Any]:
+        port = self._ports.get(name or "")
+        pf, vf = (port.nic.pci, port.vf) if port else (None, None)
+        return {"pf": pf, "vf": vf.index if vf else None, "vm": self._vms.get(name or "")}
+
+    def label(self, name: str) -> str:
+        pf, vf, vm = self.of(name).values()
+        details = [f"VF {vf} of {pf}"] * (vf is not None) + [f"VM {vm}"] * (vm is not None)
+        return f"{name} ({', '.join(details)})" if details else name
+
+
+def exit_status(report: Report) -> Exit:
+    if report.failures:
+        return Exit.BLIND
+    return Exit.FINDING if report.has_finding else Exit.FINE
+
+
+def failure_messages(report: Report) -> list[str]:
+    """One for each thing that is wrong. With all of OVS stopped, its database speaks for the rest."""
+    echoes = ("datapath", "datapath_flows") if "ovsdb" in report.failures else ()
+    return list(dict.fromkeys(message for source, message in report.failures.items() if source not in echoes))
+
+
+def report_json(report: Report, show_all: bool) -> dict[str, Any]:
+    sample, owners = report.sample, _Owners(report.sample.host)
+    sources = {
+        name: {
+            "ok": name not in report.failures,
+            "seconds": round(source.seconds, 3),
+            "error": report.failures.get(name),
+        }
+        for name, source in sample.sources.items()
+    }
+    summary = summarize(report.verdicts, sample.skipped_lines)
+    document = {
+        "schema": 1,
+        "status": exit_status(report).name.lower(),
+        "seconds": report.seconds,
+        "summary": summary | {"offload_ratio": report.packets.ratio, "packets": asdict(report.packets)},
+        "ports": [_port_json(owners, name, report.ports[name]) for name in _in_order(report)],
+        "findings": [asdict(notice) for notice in report.notices],
+        "causes": [group_json(group) for group in groups(report.verdicts)],
+        "flows": [_flow_json(report, owners, verdict) for verdict in _listed(report.verdicts, show_all)],
+        "sources": sources,
+    }
+    if sample.messages is not None:
+        document["trace"] = [{"message": message, "count": count} for message, count in sample.messages.items()]
+    return document
+
+
+def report_lines(report: Report, show_all: bool) -> list[str]:
+    owners = _Owners(report.sample.host)
+    flow_lines = cause_lines(report.verdicts, None if show_all else _PER_CAUSE, owners.label)
+    sections = [
+        [*_headline(report)],
+        _port_lines(report, owners, show_all),
+        [line for n in report.notices for line in (f"{n.id} ({n.subject}): {n.evidence}", f"  Fix: {n.fix}")],
+        flow_lines,
+        _healthy_lines(report, owners) if show_all else [],
+        [*_trace_lines(report)],
+        [_conclusion(report)],
+    ]
+    return [line for section in sections if section for line in ("", *section)][1:]
+
+
+def _listed(verdicts: list[Verdict], show_all: bool) -> list[Verdict]:
+    """Faults first, so that no amount of ARP or healthy traffic pushes them off the list."""
+    limit = None if show_all else _BUSIEST
+    faulty = [verdict for verdict in verdicts if verdict.cause and not verdict.cause.expected]
+    expected = [verdict for verdict in verdicts if verdict.cause and verdict.cause.expected]
+    return [*ranked(faulty)[:limit], *ranked(expected)[:limit], *_healthy(verdicts)[:limit]]
+
+
+def _healthy(verdicts: list[Verdict]) -> list[Verdict]:
+    return ranked(verdict for verdict in verdicts if verdict.cause is None)
+
+
+def _flow_json(report: Report, owners: _Owners, verdict: Verdict) -> dict[str, Any]:
+    flow = verdict.flow
+    document = flow_json(verdict) | owners.of(flow.in_port) | {"egress": flow.egress}
+    if flow.ufid in report.sample.openflow:
+        document["openflow"] = list(report.sample.openflow[flow.ufid])
+    return document
+
+
+def _in_order(report: Report) -> list[str]:
+    """The host's ports, then those that stand apart; numbers in names sort as numbers."""
+
+    def key(name: str) -> tuple[bool, str, str]:
+        role = report.ports[name].role
+        return role not in HOST_ROLES, role, re.sub(r"[0-9]+", lambda digits: digits[0].zfill(15), name)
+
+    return sorted(report.ports, key=key)
+
+
+def _port_json(owners: _Owners, name: str, port: PortTraffic) -> dict[str, Any]:
+    return {"name": name, **owners.of(name), "offload_ratio": port.packets.ratio} | asdict(port)
+
+
+def percent(packets: Paths) -> str | None:
+    """Rounded down, so that 100% means every packet."""
+    return f"{packets.hardware * 1000 // packets.total / 10:.1f}%" if packets.total else None
+
+
+def _amount(report: Report, packets: float) -> str:
+    rate = packets / (report.seconds or 1)
+    return f"{rate:,.1f}" if report.seconds and 0 < rate < 10 else f"{rate:,.0f}"
+
+
+def _headline(report: Report) -> Iterator[str]:
+    packets = report.packets
+    period = "since the ports were created" if report.seconds is None else f"over {report.seconds:.1f} s"
+    if {"inventory", "counters"} & report.failures.keys() and not report.ports:
+        yield "Offload ratio: unknown, because the ports could not be read"
+    elif packets.total:
+        unit = "packets" if report.seconds is None else "packets/s"
+        yield f"Offload ratio: {percent(packets)} of {_amount(report, packets.total)} {unit}, {period}"
+    else:
+        yield f"Offload ratio: none, as no VF or tap sent a packet {period}"
+    flows = by_place(report.verdicts)
+    partial = " (incomplete)" if {"tc", "datapath_flows"} & report.failures.keys() else ""
+    yield f"Flows{partial}: {flows['hardware']:,} in hardware, {flows['software']:,} in software"
+
+
+def _port_lines(report: Report, owners: _Owners, show_all: bool) -> list[str]:
+    rows = []
+    for name in _in_order(report):
+        port = report.ports[name]
+        if show_all or port.packets.total:
+            amounts = (_amount(report, packets) for packets in asdict(port.packets).values())
+            owner = owners.of(name)
+            rows.append([name, port.role, owner["vf"], owner["vm"], percent(port.packets), *amounts])
+    unit = "" if report.seconds is None else "/s"
+    header = ["PORT", "ROLE", "VF", "VM", "RATIO", *(f"{path.upper()}{unit}" for path in asdict(Paths()))]
+    return table(header, rows, right=(2, 4, 5, 6, 7)) if rows else []
+
+
+def _healthy_lines(report: Report, owners: _Owners) -> list[str]:
+    rows = [
+        [
+            owners.label(flow.in_port or "-"),
+            flow.packets,
+            flow.rate and round(flow.rate),
+            flow.ufid,
+            flow.actions,
+        ]
+        for flow in (verdict.flow for verdict in _healthy(report.verdicts))
+    ]
+    header = ["PORT", "PACKETS", "PACKETS/s", "UFID", "ACTIONS"]
+    return ["In hardware:", *(f"  {line}" for line in table(header, rows, right=(1, 2)))] if rows else []
+
+
+def _trace_lines(report: Report) -> Iterator[str]:
+    sample = report.sample
+    if sample.messages:
+        yield "Refusals traced (the kernel does not say for which flow):"
+        yield from (f"  {count:>6}  {message}" for message, count in sample.messages.items())
+    elif sample.messages is not None:
+        yield "No refusal was traced. A driver gives its reason only as a flow is installed: start the traffic anew"
+        yield "while tracing, or run `ovs-appctl revalidator/purge`, which makes OVS install every flow again."
+    for ufid, rules in sample.openflow.items():
+        yield f"OpenFlow rules behind ufid:{ufid}"
+        yield from (f"  {rule}" for rule in rules)
+
+
+def _conclusion(report: Report) -> str:
+    if report.failures:
+        return f"Incomplete: could not read {', '.join(report.failures)}."
+    return "Some traffic is not offloaded, or cannot be." if report.has_finding else "No finding."

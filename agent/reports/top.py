@@ -1,0 +1,88 @@
+"""Lays a report out as one screen of `inhw top`."""
+
+import time
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+from agent.console.terminal import plain, table
+from agent.reports.check import failure_messages, percent
+from offload_checks.analysis.accounting import HOST_ROLES, Paths
+from offload_checks.analysis.assessment import Report
+from offload_checks.analysis.summary import by_place, ranked
+from offload_checks.model.flows import Verdict
+from ovs_flows.vm_names import vms_by_port
+
+RATES = ("RATIO", "HARDWARE/S", "SOFTWARE/S", "UNACCOUNTED/S")
+
+
+def vm_packets(report: Report) -> dict[str, Paths]:
+    totals: defaultdict[str, Paths] = defaultdict(Paths)
+    for name, vm in vms_by_port(report.sample.host.switch).items():
+        if name in report.ports and report.ports[name].role in HOST_ROLES:
+            totals[vm] += report.ports[name].packets
+    return dict(totals)
+
+
+def screen(report: Report, height: int) -> list[str]:
+    """At most `height` lines. What is worst comes first in each table, and so survives a small terminal."""
+    seconds = report.seconds or 1
+    vms = vms_by_port(report.sample.host.switch)
+    ports = {name: port.packets for name, port in report.ports.items()}
+    port_rows = [
+        (name, report.ports[name].role, vms.get(name), *_rates(ports[name], seconds)) for name in _worst_first(ports)
+    ]
+    by_vm = vm_packets(report)
+    vm_rows = [(vm, *_rates(by_vm[vm], seconds)) for vm in _worst_first(by_vm)]
+    on_cpu = [verdict for verdict in report.verdicts if verdict.cause and verdict.flow.software_rate]
+    busiest, flows = ranked(on_cpu)[:height], sum(verdict.flow.count for verdict in on_cpu)
+    tables = [
+        (table(("PORT", "ROLE", "VM", *RATES), port_rows, right=range(3, 7)), len(port_rows)),
+        (table(("VM", *RATES), vm_rows, right=range(1, 5)), len(vm_rows)),
+        (table(("SOFTWARE/S", "PORT", "CAUSE", "EVIDENCE"), map(_flow_row, busiest), right=[0]), flows),
+    ]
+    tables = [(lines, count) for lines, count in tables if count]
+
+    shown = [plain(line) for line in _heading(report)]
+    room = _share([len(lines) - 1 for lines, _ in tables], height - len(shown) - 2 * len(tables))
+    for (lines, count), rows in zip(tables, room, strict=True):
+        header = lines[0] if rows == count else f"{lines[0]}  ({rows} of {count})"
+        shown += ["", header, *lines[1 : 1 + rows]]
+    return shown[:height]
+
+
+def _heading(report: Report) -> list[str]:
+    ratio = percent(report.packets)
+    places = by_place(report.verdicts)
+    parts = [time.strftime("%T", time.localtime(report.sample.time))]
+    if "counters" not in report.failures:
+        parts.append("no traffic" if ratio is None else f"offload ratio {ratio}")
+    parts.append(f"{places['hardware']} of {sum(places.values())} flows in hardware")
+    return [
+        "   ".join(parts),
+        *(f"INCOMPLETE: {message}" for message in failure_messages(report)),
+        *(f"{notice.subject}: {notice.evidence}" for notice in report.notices[:3]),
+    ]
+
+
+def _worst_first(packets: Mapping[str, Paths]) -> list[str]:
+    return sorted(packets, key=lambda name: (packets[name].hardware - packets[name].total, -packets[name].total, name))
+
+
+def _rates(paths: Paths, seconds: float) -> tuple[str | None, ...]:
+    counts = (paths.hardware, paths.software, paths.unaccounted)
+    return (percent(paths), *(f"{count / seconds:,.0f}" for count in counts))
+
+
+def _flow_row(verdict: Verdict) -> tuple[object, ...]:
+    flow, cause = verdict.flow, verdict.cause
+    name = cause and cause.id + (" (expected)" if cause.expected else "")
+    return f"{flow.software_rate:,.0f}", flow.in_port, name, cause and cause.evidence
+
+
+def _share(wanted: Sequence[int], room: int) -> list[int]:
+    """Equal shares of the rows, and what a short table leaves goes to the longer ones."""
+    given = [0] * len(wanted)
+    for served, index in enumerate(sorted(range(len(wanted)), key=wanted.__getitem__)):
+        given[index] = min(wanted[index], max(room, 0) // (len(wanted) - served))
+        room -= given[index]
+    return given

@@ -1,0 +1,227 @@
+"""The real host behind `interfaces.Host`: pool VFs, their ports and their rules."""
+
+import time
+from collections.abc import Callable, Collection, Sequence
+
+from libvirt_hooks import vfs
+from libvirt_hooks.interfaces import PoolVf, Scene, Tap
+from libvirt_hooks.states import Wire
+from ovs_flows import appctl, frames, openflow, pair_ports, steering
+from ovs_flows.database import transact
+from ovs_flows.errors import OvsError
+from ovs_flows.pair_ports import BACK, FRONT, REPRESENTOR, PairPort, Ports, read_ports
+from ovs_flows.steering import Installed, Layout, Rule, Steering
+from store.config import Config
+from store.leases import Lease
+from switchdev import inventory, sysfs
+from switchdev.model import Nic, Vf
+
+IFACE_ID, KEPT_IFACE_ID, VM_NAME, TAP_KEY = "iface-id", "inhw-iface-id", "vm-name", "inhw-tap"
+POOL_SECONDS = 10.0
+IFF_UP = 0x1
+
+
+class Wiring:
+    def __init__(self, config: Callable[[], Config | None]) -> None:
+        self._config = config
+        self._pool: list[tuple[PoolVf, str | None]] = []
+        self._pool_read: tuple[Config | None, float] = (None, 0)
+        self._others: frozenset[str] = frozenset()
+
+    def observe(self, leases: Collection[Lease], pairs: Collection[tuple[str, str]]) -> Scene:
+        ports = read_ports()
+        self._others = ports.others
+        taps = {pair: ports.taps[pair] for pair in pairs if pair in ports.taps}
+        bridges = {tap.bridge for tap in taps.values()} - {ports.ovn_bridge, *ports.unfit}
+        rules = {bridge: _rules(bridge) for bridge in bridges}
+        return Scene(
+            wires={lease.vf: _wire(ports, lease, rules) for lease in leases},
+            taps={
+                pair: Tap(tap.name, tap.bridge, refusal(ports, tap, rules.get(tap.bridge, ())), tap.ids.get(VM_NAME))
+                for pair, tap in taps.items()
+            },
+            strays=tuple(ports.leased.keys() - {lease.vf for lease in leases}),
+            bridges=ports.bridges,
+        )
+
+    def pool(self) -> list[PoolVf]:
+        config, now = self._config(), time.monotonic()
+        if config is None:
+            return []
+        if self._pool_read[0] is not config or now > self._pool_read[1] + POOL_SECONDS:
+            members = vfs.pool(config, inventory.observe())
+            self._pool = [
+                (_pool_vf(nic, vf, wanted.bridge, wanted.uplink_bridge), vf.representor) for wanted, nic, vf in members
+            ]
+            self._pool_read = config, time.monotonic()
+        return [vf for vf, representor in self._pool if representor not in self._others and not vfs.is_held(vf.address)]
+
+    def pool_pfs(self) -> set[str]:
+        return {vf.pf for vf, _ in self._pool}
+
+    def is_held(self, vf: str) -> bool:
+        return vfs.is_held(vf)
+
+    def connect(self, lease: Lease) -> None:
+        ports = read_ports()
+        tap = _tap(ports, lease)
+        mtu = sysfs.read_number(sysfs.net_device(tap.name) / "mtu")
+        representor = vfs.prepare(inventory.observe(), lease.vf, lease.mac, mtu)
+        own, roles = ports.leased.get(lease.vf, {}), _roles(ports, tap)
+        fitting = own.keys() == set(roles) and own[REPRESENTOR].name == representor and _serve(own, tap)
+        if own and not fitting:
+            self.disconnect(lease.vf)
+            tap = _tap(read_ports(), lease)
+        if fitting:
+            operations = [pair_ports.copying_policy(tap, port) for role, port in own.items() if role != BACK]
+        else:
+            ids = {VM_NAME: lease.name, "attached-mac": lease.mac, TAP_KEY: tap.uuid}
+            ids |= {KEPT_IFACE_ID: tap.ids[IFACE_ID]} if IFACE_ID in tap.ids else {}
+            operations = pair_ports.adding(lease.vf, tap, representor, ids, roles)
+        pair_ports.transact_and_wait(operations)
+
+    def steer(self, lease: Lease, state: Steering) -> None:
+        ports = read_ports()
+        tap = _tap(ports, lease)
+        if not _connected(ports, lease):
+            raise OvsError(f"bridge {tap.bridge} lacks a port of VF {lease.vf}. See: ovs-vsctl show")
+        if tap.bridge == ports.ovn_bridge:
+            _move_iface_id(tap, ports.leased[lease.vf][REPRESENTOR], to_vf=state is Steering.VF)
+            return
+        layout = _layout(ports, lease)
+        delivery = [steering.removal(layout.cookie), *steering.delivery_rules(layout, state)]
+        if steering.read_state(layout, _rules(tap.bridge)) is None:
+            # In this order the guest misses no flood, and never hears its own.
+            openflow.commit(tap.bridge, delivery)
+            for port in (layout.tap, layout.representor):
+                openflow.set_flood(tap.bridge, port, False)
+        openflow.commit(tap.bridge, [*delivery, *steering.admission_rules(layout)])
+
+    def wait_for_datapath(self) -> None:
+        # The first round may have begun before the rules changed.
+        for _ in range(2):
+            appctl.call("revalidator/wait")
+
+    def announce(self, lease: Lease) -> None:
+        _send(lease, frames.announcement(lease.mac), BACK)
+
+    def prod(self, lease: Lease) -> None:
+        _send(lease, frames.prod(), REPRESENTOR)
+
+    def name_tap(self, domain: str, mac: str, name: str) -> None:
+        if tap := read_ports().taps.get((domain, mac)):
+            transact([pair_ports.labelling(tap, VM_NAME, name)])
+
+    def disconnect(self, vf: str) -> None:
+        """Give the tap back to the bridge's own learning, in an order that loses no frame."""
+        ports, cookie = read_ports(), steering.owner_cookie(vf)
+        own = ports.leased.get(vf, {})
+        marks = own[REPRESENTOR].ids if REPRESENTOR in own else {}
+        tap = next((tap for tap in ports.taps.values() if tap.uuid == marks.get(TAP_KEY)), None)
+        steered = {port.bridge for port in own.values()} - {ports.ovn_bridge, *ports.unfit}
+        if tap and tap.bridge == ports.ovn_bridge:
+            _move_iface_id(tap, own[REPRESENTOR], to_vf=False)
+        elif tap and tap.ofport:
+            openflow.commit(tap.bridge, [steering.removal(cookie, tap.ofport)])
+            openflow.set_flood(tap.bridge, tap.ofport, True)
+            steered.add(tap.bridge)
+        # Deleting the front makes the bridge forget that the VM was behind it. The representor goes last, as
+        # the record that there are rules to remove.
+        if patches := [port for role, port in own.items() if role != REPRESENTOR]:
+            pair_ports.transact_and_wait(pair_ports.removing(patches))
+        for bridge in steered:
+            openflow.commit(bridge, [steering.removal(cookie)])
+        if REPRESENTOR in own:
+            transact(pair_ports.removing([own[REPRESENTOR]]))
+
+    def clear(self, vf: str) -> None:
+        vfs.clear(inventory.observe(), vf)
+
+
+def refusal(ports: Ports, tap: PairPort, rules: Sequence[Rule]) -> str | None:
+    """Why a VF can't be held to what the bridge asks of this tap."""
+    if why := ports.unfit.get(tap.bridge):
+        return f"bridge {tap.bridge} can't be steered on: {why}"
+    if tap.limited:
+        return f"a VF would bypass the rate limit on {tap.name}"
+    if tap.policy.get("vlan_mode") == "dot1q-tunnel":
+        return f"{tap.name} is a dot1q-tunnel port"
+    if tap.ofport and any(not rule.ours and tap.ofport in (rule.in_port, *rule.outputs) for rule in rules):
+        return f"a VF would bypass the OpenFlow rules that name {tap.name}"
+    return None
+
+
+def _pool_vf(nic: Nic, vf: Vf, *bridges: str | None) -> PoolVf:
+    return PoolVf(vf.pci, nic.pci, frozenset(filter(None, bridges)))
+
+
+def _rules(bridge: str) -> list[Rule]:
+    return steering.parse_rules(openflow.dump_flows(bridge))
+
+
+def _tap(ports: Ports, lease: Lease) -> PairPort:
+    if tap := ports.taps.get((lease.domain, lease.mac)):
+        return tap
+    raise OvsError(f"no Open vSwitch bridge has the tap of {lease.name} with MAC {lease.mac}.")
+
+
+def _roles(ports: Ports, tap: PairPort) -> tuple[str, ...]:
+    return (REPRESENTOR,) if tap.bridge == ports.ovn_bridge else (REPRESENTOR, FRONT, BACK)
+
+
+def _serve(own: dict[str, PairPort], tap: PairPort) -> bool:
+    return own[REPRESENTOR].ids.get(TAP_KEY) == tap.uuid and all(port.ofport != -1 for port in own.values())
+
+
+def _connected(ports: Ports, lease: Lease) -> bool:
+    tap, own = ports.taps.get((lease.domain, lease.mac)), ports.leased.get(lease.vf, {})
+    return (
+        tap is not None
+        and own.keys() == set(_roles(ports, tap))
+        and _serve(own, tap)
+        and all(port.ofport for port in (tap, *own.values()))
+        and all(port.policy == tap.policy for role, port in own.items() if role != BACK)
+        and bool((sysfs.read_number(sysfs.net_device(own[REPRESENTOR].name) / "flags") or 0) & IFF_UP)
+    )
+
+
+def _layout(ports: Ports, lease: Lease) -> Layout:
+    tap, own = _tap(ports, lease), ports.leased[lease.vf]
+    tap_port, representor, back = (port.ofport or 0 for port in (tap, own[REPRESENTOR], own[BACK]))
+    return Layout(lease.vf, lease.mac, tap_port, representor, back, f"{appctl.vswitchd_pid()} {own[REPRESENTOR].uuid}")
+
+
+def _wire(ports: Ports, lease: Lease, rules: dict[str, list[Rule]]) -> Wire:
+    tap, connected = ports.taps.get((lease.domain, lease.mac)), _connected(ports, lease)
+    under_ovn = tap is not None and tap.bridge == ports.ovn_bridge
+    installed = None
+    if tap and connected and under_ovn:
+        bound = (IFACE_ID in tap.ids, IFACE_ID in ports.leased[lease.vf][REPRESENTOR].ids)
+        installed = {(True, False): Installed(Steering.TAP), (False, True): Installed(Steering.VF)}.get(bound)
+    elif tap and connected:
+        installed = steering.read_state(_layout(ports, lease), rules.get(tap.bridge, ()))
+    return Wire(
+        exists=vfs.exists(lease.vf),
+        held=vfs.is_held(lease.vf),
+        driven=vfs.is_driven(lease.vf),
+        has_tap=tap is not None and tap.bridge not in ports.unfit,
+        has_ports=lease.vf in ports.leased,
+        connected=connected,
+        installed=installed,
+        can_do_both=not under_ovn,
+    )
+
+
+def _move_iface_id(tap: PairPort, representor: PairPort, to_vf: bool) -> None:
+    """OVN binds one interface to a logical port, and ignores a second one with the same id."""
+    winner, loser = (representor, tap) if to_vf else (tap, representor)
+    if iface_id := tap.ids.get(IFACE_ID) or representor.ids.get(KEPT_IFACE_ID):
+        kept = pair_ports.labelling(representor, KEPT_IFACE_ID, iface_id)
+        transact([kept, pair_ports.labelling(loser, IFACE_ID, None), pair_ports.labelling(winner, IFACE_ID, iface_id)])
+
+
+def _send(lease: Lease, frame: bytes, role: str) -> None:
+    ports = read_ports()
+    port = ports.leased.get(lease.vf, {}).get(role)
+    if port and port.ofport and port.bridge != ports.ovn_bridge:
+        openflow.commit(port.bridge, [steering.packet(frame, port.ofport)])

@@ -1,0 +1,1 @@
+"""Turns samples into verdicts, ratios and findings. Nothing here touches the host."""

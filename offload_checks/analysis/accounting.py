@@ -1,0 +1,212 @@
+"""Splits the packets that entered each port into hardware, software and unaccounted.
+
+A port's total less its slow path is only a claim: packets lost on the way to an overloaded CPU are in
+it too, and not every driver counts those. The claim is granted as far as one of two witnesses bears it
+out: tc's hardware counters, or packets that left the eswitch without the CPU having sent them. The
+second still sees flows that were born and expired between two scans.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+
+from offload_checks.model.flows import Verdict
+from offload_checks.model.sample import Counters, PortCounters, Role
+
+UNATTRIBUTED = "unattributed"  # stands for a cause where no flow that was seen accounts for a software packet
+# An uplink's slow path includes the host's own traffic, and so does an internal port.
+HOST_ROLES = ("representor", "software")
+_CARRIED_BY_UPLINKS = ("tunnel", "stacked")
+_MOST_LEEWAY = 0.25
+
+
+@dataclass(frozen=True)
+class Paths:
+    hardware: int = 0
+    software: int = 0
+    unaccounted: int = 0
+
+    @property
+    def total(self) -> int:
+        return self.hardware + self.software + self.unaccounted
+
+    @property
+    def ratio(self) -> float | None:
+        return self.hardware / self.total if self.total else None
+
+    def __add__(self, other: "Paths") -> "Paths":
+        return Paths(
+            self.hardware + other.hardware, self.software + other.software, self.unaccounted + other.unaccounted
+        )
+
+
+@dataclass(frozen=True)
+class PortTraffic:
+    """What entered the switch through one port in one interval."""
+
+    role: Role
+    packets: Paths = Paths()
+    bytes: Paths = Paths()
+    dropped: int = 0  # the part of `packets.unaccounted` that the driver admits to having lost
+    causes: dict[str, int] = field(default_factory=dict)  # `packets.software`, by cause id or UNATTRIBUTED
+
+
+@dataclass
+class FlowTally:
+    """The packets that one port's flows counted."""
+
+    hardware: float = 0
+    # By cause. A recirculated packet is counted in each chain, so later chains are kept apart.
+    first_chain: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+    later_chains: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+
+    def add(self, other: "FlowTally", hardware_weight: float, software_weight: float) -> None:
+        self.hardware += other.hardware * hardware_weight
+        for mine, theirs in ((self.first_chain, other.first_chain), (self.later_chains, other.later_chains)):
+            for cause, packets in theirs.items():
+                mine[cause] += packets * software_weight
+
+
+def tally_flows(verdicts: Iterable[Verdict], rates: bool) -> dict[str, FlowTally]:
+    """Add flows up by input port: in packets a second, or with `rates` false in packets."""
+    tallies: defaultdict[str, FlowTally] = defaultdict(FlowTally)
+    for verdict in verdicts:
+        flow = verdict.flow
+        packets = flow.rate if rates else flow.packets
+        if not packets or flow.in_port is None:
+            continue
+        software = (flow.software_rate if rates else flow.software_packets) or 0
+        tally = tallies[flow.in_port]
+        # A stage that recirculates counts a packet in hardware even when the next stage sends it to the CPU.
+        # Flows lack their actions only while every later stage is healthy, and then the first stands for all.
+        last_stage = flow.chain == 0 if flow.actions is None else "recirc(" not in flow.actions
+        if last_stage and flow.hardware_packets:
+            tally.hardware += packets - software
+        if software:
+            causes = tally.later_chains if flow.chain else tally.first_chain
+            causes[verdict.cause.id if verdict.cause else UNATTRIBUTED] += software
+    return dict(tallies)
+
+
+def account(before: Counters | None, after: Counters, tallies: Mapping[str, FlowTally]) -> dict[str, PortTraffic]:
+    """The traffic between two readings; `tallies` are then rates, and may come from an earlier scan.
+
+    With no `before`, the traffic since each port was created, and `tallies` are packets.
+    """
+    growth = port_growth(before, after)
+    seconds = 1.0 if before is None else after.clock - before.clock
+    ports = {name: port for name, port in growth.items() if port.role not in _CARRIED_BY_UPLINKS}
+    seen = _tallies_by_port(growth, tallies, seconds)
+
+    hardware = {name: min(_claim(port), round(seen[name].hardware)) for name, port in ports.items()}
+    _grant_deliveries(ports, hardware)
+    if before is not None and seconds > 0:
+        # Ports are read one after another, so a witness's interval is not quite that of the claim.
+        leeway = 1 + min((before.spread + after.spread) / seconds, _MOST_LEEWAY)
+        for name, port in ports.items():
+            if port.cpu_rx_packets is not None:
+                hardware[name] = min(_claim(port), round(hardware[name] * leeway))
+    return {name: _traffic(port, hardware[name], seen[name]) for name, port in ports.items()}
+
+
+def host_packets(ports: Mapping[str, PortTraffic]) -> Paths:
+    return sum((port.packets for port in ports.values() if port.role in HOST_ROLES), Paths())
+
+
+def port_growth(before: Counters | None, after: Counters) -> dict[str, PortCounters]:
+    if before is None:
+        return after.ports
+    return {name: _since(before.ports.get(name), port) for name, port in after.ports.items()}
+
+
+def _since(old: PortCounters | None, new: PortCounters) -> PortCounters:
+    """Nothing, where there is no baseline: the port is new to us, was made again, or had its counters reset."""
+    nothing = PortCounters(new.role, new.index)
+    if old is None or old.index != new.index:
+        return nothing
+    grown = {}
+    for name, now in vars(new).items():
+        then = getattr(old, name)
+        if name in ("role", "index") or (now is None and then is None):
+            continue
+        if now is None or then is None or now < then:
+            return nothing
+        grown[name] = now - then
+    return replace(nothing, **grown)
+
+
+def _claim(port: PortCounters) -> int:
+    return max(port.rx_packets - (port.cpu_rx_packets or 0) - port.rx_dropped, 0)
+
+
+def _grant_deliveries(ports: Mapping[str, PortCounters], hardware: dict[str, int]) -> None:
+    """Add what the NIC delivered beyond tc's count. The port with the busiest slow path is served last."""
+    # Without a slow-path counter, a port's claim is its whole total, which only tc can bear out.
+    told = {name: port for name, port in ports.items() if port.cpu_rx_packets is not None}
+    delivered = sum(max(port.tx_packets - (port.cpu_tx_packets or 0), 0) for port in told.values())
+    left = max(delivered - sum(hardware.values()), 0)
+    for name in sorted(told, key=lambda name: _slow_path_at_most(told[name])):
+        granted = min(_claim(told[name]) - hardware[name], left)
+        hardware[name] += granted
+        left -= granted
+
+
+def _tallies_by_port(
+    growth: Mapping[str, PortCounters], tallies: Mapping[str, FlowTally], seconds: float
+) -> dict[str, FlowTally]:
+    """In packets. Flows on tunnels and bonds go to the uplinks, in proportion to the uplinks' own counts."""
+    seen = {name: FlowTally() for name in growth}
+    carried = FlowTally()
+    for name, port in growth.items():
+        if name in tallies:
+            (carried if port.role in _CARRIED_BY_UPLINKS else seen[name]).add(tallies[name], seconds, seconds)
+    uplinks = {name: port for name, port in growth.items() if port.role == "uplink"}
+    claimed = sum(map(_claim, uplinks.values())) or 1
+    slow = sum(map(_slow_path_at_most, uplinks.values())) or 1
+    for name, port in uplinks.items():
+        seen[name].add(carried, _claim(port) / claimed, _slow_path_at_most(port) / slow)
+    return seen
+
+
+def _slow_path_at_most(port: PortCounters) -> int:
+    return port.rx_packets if port.cpu_rx_packets is None else port.cpu_rx_packets
+
+
+def _share_out(available: int, wanted: Mapping[str, float]) -> dict[str, int]:
+    """Give each what it wants, or the same fraction of that when there is not enough."""
+    total = sum(wanted.values())
+    fraction = min(available / total, 1.0) if total else 0.0
+    shares, running, given = {}, 0.0, 0
+    for name, amount in wanted.items():
+        # Rounding the running sum keeps the shares from adding up to more than there is.
+        running += amount * fraction
+        shares[name] = min(round(running), available) - given
+        given += shares[name]
+    return shares
+
+
+def _traffic(port: PortCounters, hardware: int, seen: FlowTally) -> PortTraffic:
+    software = port.cpu_rx_packets
+    if software is None:
+        software = min(round(sum(seen.first_chain.values())), _claim(port) - hardware)
+    packets = Paths(hardware, software, max(port.rx_packets - hardware - software, 0))
+
+    causes = Counter(_share_out(software, seen.first_chain))
+    causes.update(_share_out(software - causes.total(), seen.later_chains))
+    causes[UNATTRIBUTED] += software - causes.total()
+    return PortTraffic(
+        port.role, packets, _bytes(port, packets), min(port.rx_dropped, packets.unaccounted), dict(+causes)
+    )
+
+
+def _bytes(port: PortCounters, packets: Paths) -> Paths:
+    """No counter splits bytes further than the slow path, so the rest is split as the packets are."""
+    software = port.cpu_rx_bytes
+    if software is None:
+        software = port.rx_bytes * packets.software // (packets.total or 1)
+    others = packets.hardware + packets.unaccounted
+    if not others:
+        return Paths(software=software)
+    rest = max(port.rx_bytes - software, 0)
+    hardware = rest * packets.hardware // others
+    return Paths(hardware, software, rest - hardware)

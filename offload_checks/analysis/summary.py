@@ -1,0 +1,183 @@
+"""The flow part of a report, as text and as JSON. `check` and `explain` print the same."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from offload_checks.causes.table import CAUSES
+from offload_checks.model.flows import Cause, Confidence, Flow, Verdict, headcount
+from ovs_flows.datapath import is_wildcard, terms
+
+_LONGEST_TEXT = 240
+_SHOWN_ELSEWHERE = ("in_port", "packet_type", "eth_type")
+_ZERO = re.compile(r"[0x]*|frag=no")
+
+
+@dataclass(frozen=True)
+class Group:
+    """The flows that have one cause and one fix."""
+
+    id: str
+    confidence: Confidence
+    expected: bool
+    fix: str
+    evidence: str  # that of the busiest flow
+    packets: int | None
+    rate: float | None  # software packets a second
+    verdicts: list[Verdict]  # busiest first, and no crowds
+    flows: int
+
+
+def _cpu_packets(flow: Flow) -> int | None:
+    """Of a flow that has a cause: where the count is not split, the cause holds for every packet."""
+    software = flow.software_packets
+    return flow.packets if software is None else software
+
+
+def _load(verdict: Verdict) -> tuple[bool, float, int]:
+    flow = verdict.flow
+    if verdict.cause is None:
+        return False, flow.rate or 0, flow.packets or 0
+    return True, flow.software_rate or 0, _cpu_packets(flow) or 0
+
+
+def ranked(verdicts: Iterable[Verdict]) -> list[Verdict]:
+    """Single flows: those with a cause by their load on the CPU, then the others by their traffic."""
+    return sorted((verdict for verdict in verdicts if verdict.flow.count == 1), key=_load, reverse=True)
+
+
+def has_finding(verdicts: Iterable[Verdict]) -> bool:
+    return any(verdict.cause is not None and not verdict.cause.expected for verdict in verdicts)
+
+
+def groups(verdicts: Iterable[Verdict]) -> list[Group]:
+    """Rank by software packets a second, or by packets where there are no rates. Expected traffic comes last."""
+    members: defaultdict[tuple[str, Confidence, bool, str], list[Verdict]] = defaultdict(list)
+    for verdict in verdicts:
+        if cause := verdict.cause:
+            members[cause.id, cause.confidence, cause.expected, cause.fix].append(verdict)
+    found = []
+    for key, each in members.items():
+        counts = [count for verdict in each if (count := _cpu_packets(verdict.flow)) is not None]
+        rates = [verdict.flow.software_rate for verdict in each if verdict.flow.software_rate is not None]
+        listed = ranked(each)
+        cause = (listed or each)[0].cause
+        totals = sum(counts) if counts else None, sum(rates) if rates else None
+        flows = sum(verdict.flow.count for verdict in each)
+        found.append(Group(*key, cause.evidence if cause else "", *totals, listed, flows))
+    return sorted(found, key=lambda group: (group.expected, -(group.rate or 0), -(group.packets or 0), -group.flows))
+
+
+def by_place(verdicts: Iterable[Verdict]) -> dict[str, int]:
+    counts = headcount((verdict.flow.place, verdict.flow) for verdict in verdicts)
+    return {place: counts[place] for place in ("hardware", "software", "unknown")}
+
+
+def summarize(verdicts: Sequence[Verdict], skipped: int = 0) -> dict[str, Any]:
+    counts = by_place(verdicts)
+    return {"flows": {"total": sum(counts.values()), **counts}, "skipped_lines": skipped}
+
+
+def cause_json(cause: Cause | Group) -> dict[str, Any]:
+    return {
+        "id": cause.id,
+        "evidence": cause.evidence,
+        "fix": cause.fix,
+        "confidence": cause.confidence,
+        "expected": cause.expected,
+    }
+
+
+def flow_json(verdict: Verdict) -> dict[str, Any]:
+    flow = verdict.flow
+    return {
+        "ufid": flow.ufid,
+        "in_port": flow.in_port,
+        "place": flow.place,
+        "layer": flow.layer,
+        "packets": flow.packets,
+        "software_packets": flow.software_packets,
+        "bytes": flow.bytes,
+        "rate": flow.rate,
+        "software_rate": flow.software_rate,
+        "chain": flow.chain,
+        "orphaned": flow.orphaned,
+        "match": flow.match,
+        "actions": flow.actions,
+        "cause": verdict.cause and cause_json(verdict.cause),
+    }
+
+
+def group_json(group: Group) -> dict[str, Any]:
+    return cause_json(group) | {"flows": group.flows, "software_packets": group.packets, "software_rate": group.rate}
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _clip(text: str) -> str:
+    return text if len(text) <= _LONGEST_TEXT else text[: _LONGEST_TEXT - 3] + "..."
+
+
+def brief_match(match: str | None) -> str:
+    """The match without its wildcards, which are most of what `dump-flows -m` prints."""
+    kept = []
+    eth_type = ""
+    for name, arguments in terms(match):
+        fields = [
+            field
+            for field in (arguments or "").split(",")
+            if not is_wildcard(field.partition("=")[2].rstrip(")") or field) and not _ZERO.fullmatch(field)
+        ]
+        if name == "eth_type":
+            eth_type = "" if arguments in ("0x0800", "0x86dd", "0x0806") else f"eth_type({arguments})"
+        if name == "encap":
+            kept.append(brief_match(arguments) if (arguments or "").count("encap(") < 2 else "encap(...)")
+        elif name not in _SHOWN_ELSEWHERE and (fields or name in ("ipv4", "ipv6", "arp")):
+            kept.append(f"{name}({','.join(fields)})" if fields else name)
+    return ",".join(filter(None, [*kept, eth_type])) or "any"
+
+
+def _traffic(rate: float | None, packets: int | None) -> str:
+    if rate is not None:
+        return f"{rate:,.0f} pps" if rate >= 10 else f"{rate:.1f} pps"
+    return "no counters" if packets is None else count(packets, "packet")
+
+
+def _flow_lines(verdict: Verdict, label: Callable[[str], str], evidence: str) -> Iterator[str]:
+    flow = verdict.flow
+    where = {"hardware": "in_hw", "unknown": "place unknown"}.get(flow.place) or (
+        f"dp:{flow.layer}" if flow.layer else "software"
+    )
+    port = f"from {label(flow.in_port)}" if flow.in_port else f"block {flow.block}" if flow.block else None
+    name = f"ufid:{flow.ufid}" if flow.ufid else flow.handle and f"pref {flow.priority} handle {flow.handle:#x}"
+    traffic = _traffic(flow.software_rate, _cpu_packets(flow))
+    yield "  - " + ", ".join(filter(None, (traffic, port, where, name or None)))
+    if flow.match or flow.actions:
+        yield f"    {_clip(brief_match(flow.match))} -> {_clip(flow.actions or '?')}"
+    if verdict.cause and verdict.cause.evidence != evidence:
+        yield f"    Evidence: {verdict.cause.evidence}"
+
+
+def cause_lines(verdicts: Iterable[Verdict], limit: int | None = 5, label: Callable[[str], str] = str) -> list[str]:
+    """Each cause with its `limit` busiest flows. `label` may add to a port's name."""
+    lines: list[str] = []
+    for group in groups(verdicts):
+        quality = "expected" if group.expected else group.confidence
+        heading = f"{group.id}: {CAUSES[group.id].title}" + ("" if quality == "unknown" else f" ({quality})")
+        counted = group.rate is not None or group.packets is not None
+        load = _traffic(group.rate, group.packets) + " on the CPU" * counted
+        lines += [""] * bool(lines)
+        lines += [heading, f"  {count(group.flows, 'flow')}, {load}"]
+        lines.append(f"  Evidence: {group.evidence}")
+        if not group.expected:
+            lines.append(f"  {'Next' if quality == 'unknown' else 'Fix'}: {group.fix}")
+        shown = group.verdicts[:limit]
+        for verdict in shown:
+            lines += _flow_lines(verdict, label, group.evidence)
+        if len(shown) < group.flows:
+            lines.append(f"  - and {group.flows - len(shown):,} more; --all lists them")
+    return lines

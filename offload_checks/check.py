@@ -1,0 +1,75 @@
+"""One whole check: the samples, the wait between them, and the trace around them."""
+
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+
+from offload_checks.analysis.assessment import Report, assess, rests_on_fresh_counters
+from offload_checks.analysis.summary import ranked
+from offload_checks.collect import extack
+from offload_checks.collect.refreshes import LONGEST_REFRESH_SECONDS
+from offload_checks.collect.scan import take_sample
+from offload_checks.collect.sources.vswitchd import Vswitchd
+from offload_checks.model.sample import Sample, Source
+from ovs_flows.errors import OvsError
+from switchdev.errors import HostError
+
+_DETRACED = 50  # flows
+
+
+def watch(interval: float, trace_seconds: float | None, fold: bool) -> Report:
+    extack.sweep()
+    if trace_seconds is None:
+        return _look(interval, time.sleep, fold)[1]
+    with ExitStack() as stack:
+        try:
+            tracer = stack.enter_context(extack.tracing())
+        except HostError as error:
+            before, report = _look(interval, time.sleep, fold)
+            return assess(before, _failed(report.sample, "trace", str(error)))
+        # The samples come last, so that the flows that were refused are in them.
+        tracer.listen(max(trace_seconds - interval, 0))
+        before, report = _look(interval, tracer.listen, fold)
+        tracer.listen(0)
+    return _with_openflow(assess(before, replace(report.sample, messages=dict(tracer.messages.most_common()))))
+
+
+def _look(interval: float, wait: Callable[[float], None], fold: bool) -> tuple[Sample | None, Report]:
+    """Where the NIC's counters may not have caught up with a change in the traffic, look again once they have."""
+    before, after = take_samples(interval, wait, fold=fold)
+    report = assess(before, after)
+    if report.failures or not rests_on_fresh_counters(before, report):
+        return before, report
+    wait(max(after.clock + LONGEST_REFRESH_SECONDS - time.monotonic(), 0))
+    del before, after, report  # on a busy host they are most of our memory
+    before, after = take_samples(interval, wait, fold=fold)
+    return before, assess(before, after)
+
+
+def take_samples(
+    interval: float, wait: Callable[[float], None] = time.sleep, *, fold: bool = True
+) -> tuple[Sample | None, Sample]:
+    first = take_sample(fold=fold, dated=bool(interval))
+    if not interval:
+        return None, first
+    wait(max(first.clock + interval - time.monotonic(), 0))
+    return first, take_sample(first, retry=False, fold=fold)
+
+
+def _failed(sample: Sample, source: str, message: str) -> Sample:
+    host = replace(sample.host, failures=sample.host.failures | {source: message})
+    return replace(sample, host=host, sources=sample.sources | {source: Source(error=message)})
+
+
+def _with_openflow(report: Report) -> Report:
+    if "datapath_flows" in report.failures:
+        return report
+    faulty = [each for each in report.verdicts if each.cause and not each.cause.expected and not each.flow.orphaned]
+    vswitchd = Vswitchd(timeout=10)
+    try:
+        rules = {ufid: vswitchd.openflow_rules(ufid) for each in ranked(faulty)[:_DETRACED] if (ufid := each.flow.ufid)}
+    except OvsError as error:
+        sample = _failed(report.sample, "trace", str(error))
+        return replace(report, sample=sample, failures=report.failures | sample.host.failures)
+    return replace(report, sample=replace(report.sample, openflow={ufid: text for ufid, text in rules.items() if text}))

@@ -1,0 +1,1 @@
+"""Reads the running host into a sample."""

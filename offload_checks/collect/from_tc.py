@@ -1,0 +1,130 @@
+"""Turns filters into flows without Open vSwitch's text, which is how a busy host is scanned.
+
+To dump even one tc flow, OVS parses every filter again on its main thread, which costs many times the terse dump.
+`dpctl/get-flow` is no way round that: for a tc flow, ovs-vswitchd formats the match from stack memory that it has
+already given up. So the filters that need a diagnosis are described from tc, and the rest not at all.
+"""
+
+import heapq
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import chain
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from offload_checks.causes.leak_rules import leaks
+from offload_checks.collect.aggregate import History, by_touch, fold
+from offload_checks.model.flows import Flow
+from offload_checks.model.rates import growth
+from offload_checks.model.shape import skeleton
+from offload_checks.tc.describe import Describer, Text
+from offload_checks.tc.hooks import Hook
+from offload_checks.tc.table import Table
+from switchdev.errors import HostError
+
+# Of the flows that need a diagnosis, so many of the busiest keep their addresses. The others get an outline.
+EXACT_FILTERS, EXACT_DATAPATH_FLOWS = 200, 2000
+
+
+class _Part(NamedTuple):
+    """Filters of one hook that are treated alike."""
+
+    table: Table
+    foldable: bool
+    needs_diagnosis: bool
+
+
+class Filters:
+    """Collects the flows of one scan. A filter that can't be described stays without text, and `errors` says why."""
+
+    def __init__(self, history: History, folding: bool) -> None:
+        self._history, self._folding, self._describer = history, folding, Describer()
+        self._flows: list[Flow] = []
+        self._outlined: list[tuple[Hook, int]] = []  # where in `_flows` those are that need a diagnosis
+        self.errors: list[HostError] = []
+
+    def add(self, hook: Hook, tables: Sequence[Table], in_ovs: Collection[Flow]) -> None:
+        """`in_ovs` is this port's flows in the Open vSwitch datapath."""
+        parts = [part for table in tables for part in self._parts(hook, table)]
+        outlines = self._outlines(hook, parts, in_ovs)
+        earlier, first = self._history.packets(hook), len(self._flows)
+        for position, part in enumerate(parts):
+            for table in _by_text(hook, part.table, outlines[position]) if position in outlines else [part.table]:
+                for flow in fold(table, earlier) if part.foldable else table.flows():
+                    if part.needs_diagnosis and flow.count == 1:
+                        self._outlined.append((hook, len(self._flows)))
+                    self._flows.append(flow)
+        self._history.recall(hook, self._flows[first:])
+
+    def finish(self) -> list[Flow]:
+        flows, wanted = self._flows, self._outlined
+        if self._folding:
+            wanted = heapq.nlargest(EXACT_FILTERS, wanted, key=lambda each: _load(self._history, flows[each[1]]))
+        try:
+            for hook, position in wanted:
+                if text := self._describer.exact(hook, flows[position]):
+                    flows[position] = replace(flows[position], **text.on(hook.port))
+        except HostError as error:
+            self.errors.append(error)
+        return flows
+
+    def _parts(self, hook: Hook, table: Table) -> Iterator[_Part]:
+        owned = not table.like.orphaned
+        for touched, part in by_touch(table):
+            if touched:
+                self._history.recall(hook, part.flows())
+                for leaking, each in part.split(map(self._leaks, part.flows())):
+                    yield _Part(each, foldable=False, needs_diagnosis=owned and leaking)
+            else:
+                yield _Part(part, self._folding, needs_diagnosis=owned and part.like.place != "hardware")
+
+    def _leaks(self, flow: Flow) -> bool:
+        # A flow that is new may still be judged by its totals, should the sample before be incomplete.
+        old = self._history.of(flow)
+        return bool(growth(old, flow)[1] if old else leaks(flow))
+
+    def _outlines(self, hook: Hook, parts: Sequence[_Part], in_ovs: Collection[Flow]) -> dict[int, list[Text | None]]:
+        """By position, for the parts that need them."""
+        outlines: dict[int, list[Text | None]] = {}
+
+        def describe(positions: list[int]) -> None:
+            wanted, total = [parts[at].table for at in positions], sum(len(part.table) for part in parts)
+            outlines.update(zip(positions, self._describer.outlines(hook, wanted, total), strict=True))
+
+        try:
+            describe([at for at, part in enumerate(parts) if part.needs_diagnosis])
+            # The stage that broke a pipeline can be any flow of the port that recirculates, in hardware or not.
+            on_cpu: Iterator[Flow | Text | None] = chain(in_ovs, *map(set, outlines.values()))
+            if any(each and (each.chain or "recirc(" in (each.actions or "")) for each in on_cpu):
+                describe([at for at, part in enumerate(parts) if at not in outlines and not part.table.like.orphaned])
+        except HostError as error:
+            self.errors.append(error)
+        return outlines
+
+
+def _by_text(hook: Hook, table: Table, texts: Sequence[Text | None]) -> Iterator[Table]:
+    """Without the filters that have gone."""
+    for text, part in table.split(texts):
+        if text is not None:
+            # Whether a later stage has seen packets in hardware decides if an earlier one is to blame for it.
+            used = part.split(map(bool, part.columns.hardware)) if text.chain else [(True, part)]
+            yield from (each.having(**text.on(hook.port)) for _, each in used)
+
+
+def _load(history: History, flow: Flow) -> tuple[int, int]:
+    return growth(history.of(flow), flow)[1], flow.software_packets or 0
+
+
+def outlined(flows: Iterable[Flow], history: History) -> list[Flow]:
+    """Flows of the Open vSwitch datapath, whose texts are most of their size, with outlines for all but the busiest."""
+    busiest: list[tuple[tuple[int, int], int, Flow]] = []
+    shared: dict[str | None, str | None] = {}
+    rest = []
+    for position, flow in enumerate(flows):
+        heapq.heappush(busiest, (_load(history, flow), position, flow))
+        if len(busiest) > EXACT_DATAPATH_FLOWS:
+            idle = heapq.heappop(busiest)[2]
+            texts = idle.in_port, skeleton(idle.match or ""), idle.actions
+            port, match, actions = map(shared.setdefault, texts, texts)
+            rest.append(replace(idle, in_port=port, match=match, actions=actions))
+    return [flow for _, _, flow in sorted(busiest, key=lambda each: each[1])] + rest

@@ -1,0 +1,275 @@
+"""Takes a sample of the host. A source that fails is recorded, and never hides the others."""
+
+import contextlib
+import ipaddress
+import re
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import TypeVar
+
+from offload_checks.analysis.slow_path import is_at_risk
+from offload_checks.collect.aggregate import FoldedSample, History
+from offload_checks.collect.counters import read_counters
+from offload_checks.collect.from_ovs import reconcile, with_datapath_flows, with_tunnel_checksum
+from offload_checks.collect.from_tc import Filters, outlined
+from offload_checks.collect.refreshes import await_refreshes, read_dated
+from offload_checks.collect.sources.conntrack import read_conntrack
+from offload_checks.collect.sources.eswitch_log import read_leaked_tables
+from offload_checks.collect.sources.kernel import read_cpus, read_kernel
+from offload_checks.collect.sources.udp_tunnels import read_udp_tunnel_ports
+from offload_checks.collect.sources.vswitchd import Vswitchd
+from offload_checks.model.flows import Flow
+from offload_checks.model.host import DatapathPort, HostState, Kernel, Qdisc, Upcalls
+from offload_checks.model.sample import Counters, Reading, Sample, Source
+from offload_checks.tc.dump import read_filters, read_qdiscs
+from offload_checks.tc.hooks import Hook, find_hooks
+from offload_checks.tc.table import Table, grouped
+from ovs_flows import appctl
+from ovs_flows.database import read_switch
+from ovs_flows.errors import OvsError
+from ovs_flows.model import Switch
+from switchdev.errors import HostError
+from switchdev.inventory import observe
+from switchdev.model import Inventory
+from switchdev.routes import routes_to
+
+SMALL_HOST = 2000  # filters; up to here OVS is asked for the text of each
+_PEER_LIMIT = 1024
+_TUNNEL_DESTINATION = re.compile(r"set\(tunnel\([^()]*?\b(?:ipv6_)?dst=([0-9a-f.:]+)")
+
+T = TypeVar("T")
+
+
+def take_sample(
+    previous: Sample | None = None,
+    *,
+    timeout: float = 10,
+    all_text: bool = False,
+    fold: bool = True,
+    retry: bool = True,
+    dated: bool = True,
+    read_inventory: Callable[[], Inventory] | None = None,
+) -> Sample:
+    """`timeout` bounds each request to OVS.
+
+    With `retry` off, a source that timed out in `previous` is not waited for again.
+    On a busy host only flows that need a diagnosis get their match and actions, unless `all_text` is set.
+    With `fold`, filters that share a verdict may come as a crowd, and `previous` must have been folded too.
+    Rates need both samples `dated`. The later one then waits, if it must, for the driver to refresh its counters.
+    """
+    earlier = previous.sources if previous and not retry else {}
+    hung = {name: source.error for name, source in earlier.items() if source.error and source.seconds >= timeout}
+    scan = _Scan(timeout, hung, previous, fold)
+    inventory = scan.read("inventory", read_inventory or observe)
+    switch = scan.read("ovsdb", lambda: read_switch(timeout=timeout))
+    scan.read("datapath", scan.read_datapath)
+    host = HostState(inventory, switch, datapath_ports=scan.ports)
+
+    if previous:
+        with contextlib.suppress(HostError):  # the dump reports what is wrong with tc
+            await_refreshes(previous.readings)
+    # The ratio compares port counters with tc's, so nothing slow comes between the two.
+    counters = scan.read("counters", lambda: read_counters(host)) or Counters(time.monotonic())
+    cpus = scan.read("cpus", read_cpus) or ()
+    clock = time.monotonic()
+    scan.read("tc", lambda: scan.read_tc(dated))
+    offloading = switch is None or switch.hw_offload or bool(scan.upcalls and scan.upcalls.tc_flows)
+    if "datapath" in scan.failures:
+        scan.fail("datapath_flows", scan.failures["datapath"])
+    else:
+        scan.read("datapath_flows", lambda: scan.read_datapath_flows(offloading, all_text))
+    scan.describe_the_rest()
+
+    at_risk = inventory is not None and any(map(is_at_risk, inventory.nics))
+    leaked_tables = scan.read("kernel_log", lambda: read_leaked_tables() if at_risk else ()) or ()
+    host = _with_surroundings(scan, host)
+    host = replace(
+        host,
+        qdiscs=scan.qdiscs,
+        datapath_ports=scan.ports,
+        upcalls=scan.upcalls,
+        cpus=cpus,
+        vswitchd_pid=scan.pid,
+        failures=scan.failures,
+    )
+    sample = Sample(host, scan.flows, counters, scan.sources, time.time(), clock, scan.vswitchd.skipped_lines)
+    sample = replace(
+        sample, readings=tuple(scan.readings), datapath_clock=scan.datapath_clock, leaked_tables=leaked_tables
+    )
+    if not fold:
+        return sample
+    tables = {(hook.port, hook.egress): each for hook, each in scan.tables.items()}
+    return FoldedSample(**vars(sample), tables=tables, folded_before=scan.history.recalled)
+
+
+class _Scan:
+    """What has been read so far. It is kept here so that a source that fails half-way leaves its first half."""
+
+    def __init__(self, timeout: float, given_up: dict[str, str], previous: Sample | None, fold: bool) -> None:
+        self._given_up, self._fold = given_up, fold
+        self._hooks: list[Hook] = []
+        self._undescribed: dict[Hook, list[Table]] = {}
+        self._in_ovs: list[Flow] = []
+        self.tables: dict[Hook, list[Table]] = {}
+        self.history = History(previous)
+        self.vswitchd = Vswitchd(timeout)
+        self.sources: dict[str, Source] = {}
+        self.failures: dict[str, str] = {}
+        self.pid: int | None = None
+        self.ports: tuple[DatapathPort, ...] | None = None
+        self.upcalls: Upcalls | None = None
+        self.qdiscs: dict[str, Qdisc] | None = None
+        self.flows: list[Flow] = []
+        self.readings: list[Reading] = []
+        self.datapath_clock: float | None = None
+
+    def read(self, source: str, reader: Callable[[], T]) -> T | None:
+        if source in self._given_up:
+            self.fail(source, self._given_up[source])
+            return None
+        start = time.monotonic()
+        try:
+            value = reader()
+        except (HostError, OvsError) as error:
+            self.fail(source, str(error), time.monotonic() - start)
+        except OSError as error:
+            self.fail(source, f"could not read {error.filename or source}: {error.strerror}", time.monotonic() - start)
+        else:
+            self.sources[source] = Source(time.monotonic() - start)
+            return value
+        return None
+
+    def fail(self, source: str, message: str, seconds: float = 0.0) -> None:
+        self.sources[source] = Source(seconds, message)
+        self.failures[source] = message
+
+    def read_datapath(self) -> None:
+        self.ports = self.vswitchd.ports()
+        self.upcalls = self.vswitchd.upcalls()
+        self.pid = appctl.vswitchd_pid()
+
+    def read_tc(self, dated: bool) -> None:
+        self.qdiscs, indexes = read_qdiscs()
+        self._hooks = find_hooks(self.qdiscs, indexes, {port.name for port in self.ports or ()})
+        errors = []
+        for hook in self._hooks:
+            try:
+                if dated:
+                    tables, reading = read_dated(hook)
+                    self.readings.append(reading)
+                else:
+                    tables = read_filters(hook).tables
+                self.tables[hook] = self._undescribed[hook] = tables
+            except HostError as error:
+                errors.append(error)
+        if errors:
+            raise errors[0]
+
+    def read_datapath_flows(self, offloading: bool, all_text: bool) -> None:
+        # A port that joined or left during the dump has no orphans yet.
+        earlier, self.ports = self.ports or (), self.vswitchd.ports()
+        names = self._owned({port.name for port in (*earlier, *self.ports)})
+        owned = [hook for hook in self.tables if hook.port in names]
+        self._disown(self.tables.keys() - owned)
+        if not self.ports:
+            return
+        filters = sum(len(table) for hook in owned for table in self.tables[hook])
+        expected = filters + (self.upcalls.flows if self.upcalls else 0)
+        self.datapath_clock = time.monotonic()
+        in_ovs = self.vswitchd.dump("ovs", expected)
+        self._in_ovs = outlined(in_ovs, self.history) if self._fold else list(in_ovs)
+        if not offloading and not list(self.vswitchd.dump("tc", expected)):
+            self._disown(owned)
+        elif all_text or not offloading or self._is_small(filters):
+            self._describe_through_ovs(owned, expected)
+        if self.vswitchd.skipped_lines:
+            raise OvsError(
+                f"{self.vswitchd.skipped_lines} lines of OVS's flow dump could not be read. "
+                "Save `ovs-appctl dpctl/dump-flows -m` and report this as a bug in inhw."
+            )
+
+    def describe_the_rest(self) -> None:
+        """The filters that OVS was not asked about, or could not be."""
+        start, filters = time.monotonic(), Filters(self.history, self._fold)
+        in_ovs = grouped((flow.in_port for flow in self._in_ovs), self._in_ovs)
+        for hook, tables in self._undescribed.items():
+            filters.add(hook, tables, in_ovs.get(hook.port, ()))
+        self.flows = with_datapath_flows(self.flows + filters.finish(), self._in_ovs)
+        seconds = self.sources["tc"].seconds + time.monotonic() - start
+        if error := self.failures.get("tc") or next(map(str, filters.errors), None):
+            self.fail("tc", error, seconds)
+        else:
+            self.sources["tc"] = Source(seconds)
+
+    def _is_small(self, filters: int) -> bool:
+        if "tc" in self.failures:  # OVS may know of filters that we could not read
+            return max(filters, (self.upcalls and self.upcalls.tc_flows) or 0) <= SMALL_HOST
+        return 0 < filters <= SMALL_HOST
+
+    def _disown(self, hooks: Iterable[Hook]) -> None:
+        for hook in hooks:
+            self._undescribed[hook] = [table.having(orphaned=True) for table in self.tables[hook]]
+
+    def _describe_through_ovs(self, hooks: list[Hook], expected: int) -> None:
+        filters = {hook: [flow for table in self.tables[hook] for flow in table.flows()] for hook in hooks}
+        every = [flow for flows in filters.values() for flow in flows]
+        self.flows = reconcile(every, lambda: list(self.vswitchd.dump("tc", expected)), self._dump_again)
+        for hook, flows in filters.items():
+            del self._undescribed[hook]
+            self.history.recall(hook, flows)
+        if len(self.flows) <= SMALL_HOST and any(port.type in ("gre", "ip6gre") for port in self.ports or ()):
+            self._show_tunnel_checksums()
+
+    def _owned(self, ports: set[str]) -> set[str | None]:
+        """OVS owns a shared block when it has any of the block's devices."""
+        blocks = {qdisc.ingress_block for name, qdisc in (self.qdiscs or {}).items() if name in ports}
+        return {*ports, *(hook.port for hook in self._hooks if hook.block and hook.block in blocks)}
+
+    def _hooks_of(self, flows: Iterable[Flow]) -> list[Hook]:
+        places = {(flow.in_port, flow.egress) for flow in flows}
+        return [hook for hook in self._hooks if (hook.port, hook.egress) in places]
+
+    def _dump_again(self, flows: list[Flow]) -> list[Flow]:
+        return [flow for hook in self._hooks_of(flows) for flow in read_filters(hook).flows]
+
+    def _show_tunnel_checksums(self) -> None:
+        hooks = self._hooks_of(flow for flow in self.flows if "set(tunnel(" in (flow.actions or ""))
+        ufids = {ufid for hook in hooks for ufid in read_filters(hook, terse=False).checksummed}
+        self.flows = [with_tunnel_checksum(flow) if flow.ufid in ufids else flow for flow in self.flows]
+
+
+def _with_surroundings(scan: _Scan, host: HostState) -> HostState:
+    inventory = host.inventory or Inventory()
+    for nic in inventory.nics:
+        if nic.eswitch_error:
+            scan.fail("inventory", f"{nic.pci}: could not read its eswitch: {nic.eswitch_error}")
+    nics = [nic for nic in inventory.nics if nic.eswitch]
+    uplinks = [inventory.link[nic.uplink] for nic in nics if nic.uplink in inventory.link]
+    actions = [flow.actions for flow in scan.flows if flow.actions]
+    peers = _tunnel_peers(host.switch or Switch(), actions)
+    tracked = any("ct(" in text or "ct," in text for text in actions)
+    return replace(
+        host,
+        kernel=scan.read("kernel", read_kernel) or Kernel(),
+        routes=scan.read("routes", lambda: routes_to(peers) if peers else {}) or {},
+        udp_tunnel_ports=scan.read("udp_tunnels", lambda: read_udp_tunnel_ports(uplinks)) or {},
+        conntrack=scan.read("conntrack", lambda: read_conntrack(nic.pci for nic in nics) if tracked else None),
+    )
+
+
+def _tunnel_peers(switch: Switch, actions: Iterable[str]) -> list[str]:
+    """With remote_ip=flow, only the flows name the peers."""
+    peers = dict.fromkeys(interface.options.get("remote_ip", "") for _, _, interface in switch.interface.values())
+    for text in actions:
+        if "set(tunnel(" in text:
+            peers.update(dict.fromkeys(_TUNNEL_DESTINATION.findall(text)))
+    return [peer for peer in peers if _is_address(peer)][:_PEER_LIMIT]
+
+
+def _is_address(text: str) -> bool:
+    try:
+        ipaddress.ip_address(text)
+    except ValueError:
+        return False
+    return True

@@ -1,0 +1,56 @@
+"""The running kernel's build options and modules, and its per-CPU counters."""
+
+import gzip
+import os
+import re
+from functools import cache
+from pathlib import Path
+
+from offload_checks.model.host import Cpu, Kernel
+
+_OPTION = re.compile(
+    r"^CONFIG_((?:NET_(?:TC|CLS|ACT|SCH|SWITCHDEV|DEVLINK)|MLX5|OPENVSWITCH|NF_FLOW|NF_CONNTRACK)\w*)=(\w+)$", re.M
+)
+_OUT_OF_TREE = re.compile(r"^(\S+) .* \([A-Z]*O[A-Z]*[+-]?\)$", re.M)
+_TC_MODULE = re.compile(r"^((?:act|cls)_\w+) ", re.M)
+
+
+def read_kernel() -> Kernel:
+    release = os.uname().release
+    listing = Path("/proc/modules")
+    modules = listing.read_text() if listing.exists() else ""
+    return Kernel(
+        release,
+        _options(release),
+        tuple(sorted(_OUT_OF_TREE.findall(modules))),
+        Path("/proc/cmdline").read_text(errors="replace").strip(),
+        tuple(sorted(_TC_MODULE.findall(modules))),
+    )
+
+
+@cache
+def _options(release: str) -> dict[str, str] | None:
+    for name in ("/proc/config.gz", f"/boot/config-{release}", f"/lib/modules/{release}/config"):
+        try:
+            data = Path(name).read_bytes()
+        except OSError:
+            continue
+        text = (gzip.decompress(data) if name.endswith(".gz") else data).decode(errors="replace")
+        return dict(_OPTION.findall(text))
+    return None
+
+
+def read_cpus() -> tuple[Cpu, ...]:
+    return parse_cpus(Path("/proc/stat").read_text(), Path("/proc/net/softnet_stat").read_text())
+
+
+def parse_cpus(stat: str, softnet: str) -> tuple[Cpu, ...]:
+    """Both files list the online CPUs, in order."""
+    queues = [[int(word, 16) for word in line.split()[:3]] for line in softnet.splitlines()]
+    cpus = []
+    for position, (index, columns) in enumerate(re.findall(r"^cpu(\d+) (.*)", stat, re.M)):
+        # Guest time, in the columns after these, is already part of user time.
+        ticks = [int(word) for word in columns.split()[:8]]
+        queue = queues[position] if position < len(queues) else []
+        cpus.append(Cpu(int(index), sum(ticks), ticks[3] + ticks[4], ticks[6], *queue))
+    return tuple(cpus)
