@@ -53,7 +53,9 @@ CASES = {
     "mpls": Case("mpls", "push_mpls", f"ip,actions=push_mpls:0x8847,{OUT}"),
     "ecn": Case("nic-rewrite", "ECN", f"udp,actions=set_field:2->ip_ecn,{OUT}"),
     "set twice": Case("nic-rewrite", "twice", f"udp,actions=mod_tp_dst:1,{OUT},mod_tp_dst:2,output:pf0vf2"),
-    "vlan priority": Case("vlan-action", "priority", f"actions=mod_vlan_pcp:3,{OUT}", tagged(ipv4())),
+    "vlan priority": Case(
+        "vlan-action", "priority", f"vlan_tci=0x1000/0x1000,actions=mod_vlan_pcp:3,{OUT}", tagged(ipv4())
+    ),
     "icmp type": Case("nic-match", "icmp(type=8", f"icmp,icmp_type=8,actions={OUT}", ipv4(1, echo())),
     "commit": Case("ct-unavailable", "MLX5_TC_CT", f"ip,actions=ct(commit),{OUT}", offline=False),
     "meter": Case("meter", "ConnectX-5", f"actions=meter:1,{OUT}"),
