@@ -5,7 +5,7 @@ import secrets
 from dataclasses import replace
 from pathlib import Path
 
-from agent.console.terminal import plain
+from agent.console.layout import plain
 from agent.options.config import optional_config
 from agent.options.shared import DEFAULT_CONFIG
 from agent.reports.bundle import bundle_lines, judge

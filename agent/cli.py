@@ -1,6 +1,7 @@
 """The `inhw` command: finds the subcommand and turns failures into a message and an exit status."""
 
 import importlib
+import io
 import pkgutil
 import signal
 import sys
@@ -10,7 +11,7 @@ import click
 from agent import commands
 from agent.console import streams
 from agent.console.exits import Exit, Failure
-from agent.console.terminal import complain
+from agent.console.terminal import complain, show
 from ovs_flows.errors import OvsError
 from store.errors import ConfigError, LockBusy, StoreError
 from switchdev.errors import HostError
@@ -43,7 +44,8 @@ def run(arguments: list[str] | None = None) -> int:
     try:
         return int(cli.main(arguments, "inhw", standalone_mode=False) or Exit.FINE)
     except click.ClickException as error:
-        error.show()
+        error.show(text := io.StringIO())
+        show(text.getvalue().splitlines(), sys.stderr)
         return Exit.USAGE
     except click.Abort:
         return 128 + signal.SIGINT

@@ -24,5 +24,5 @@ def command(config_path: Path | None) -> Exit:
     if not starter_config.usable(inventory):
         reasons = starter_config.unusable(inventory) or ["it has no PCI Ethernet device. Run inhw on the hypervisor."]
         raise Failure(Exit.FINDING, "\n".join(["no NIC of this host can offload:", *reasons]))
-    show(starter_config.config_lines(inventory))
+    show(starter_config.config_lines(inventory), wrap=False)  # a wrapped comment is no longer TOML
     return Exit.FINE

@@ -13,7 +13,7 @@ import click
 
 from agent.console.exits import Exit, require_root
 from agent.console.streams import output_error
-from agent.console.terminal import show, show_json
+from agent.console.terminal import show, show_json, width_of
 from agent.options.shared import Number, config_option, json_option
 
 if TYPE_CHECKING:
@@ -58,7 +58,7 @@ def command(interval: float, count: int | None, as_json: bool, config_path: Path
             vms = [{"vm": vm, "ratio": paths.ratio, "packets": vars(paths)} for vm, paths in vm_packets(report).items()]
             show_json(report_json(report, False) | {"vms": vms})
         else:
-            show([*screen(report, PLAIN_HEIGHT), ""])
+            show([*screen(report, PLAIN_HEIGHT, width_of(sys.stdout)), ""])
         if output_error():
             break
     return exit_status(report)
@@ -79,6 +79,6 @@ def _watch(reports: Iterator["Report"], interval: float) -> None:
     from agent.reports.top import screen
 
     with full_screen() as present:
-        watching = present(lambda _: ["Measuring. Press q to quit."], min(interval, 1))
+        watching = present(lambda *_: ["Measuring. Press q to quit."], min(interval, 1))
         while watching and not output_error():
             watching = present(functools.partial(screen, next(reports)), interval)

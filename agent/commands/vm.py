@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import click
 
 from agent.console.exits import Exit, Failure, require_root
-from agent.console.terminal import show, show_json, table
+from agent.console.terminal import show, show_either
 from agent.options.shared import config_option, json_option
 from agent.options.vm import timeout_option
 
@@ -147,24 +147,13 @@ def save(domain: str, file: Path | None, timeout: float, config_path: Path | Non
 
 def _show_status(connection: "Connection", uuids: Sequence[str], config_path: Path | None, as_json: bool) -> Exit:
     from agent.options.config import optional_config
+    from agent.reports.vm import status_lines
     from agent.vms import pairs
     from store import leases
 
     ledger, lacks = leases.load(), pairs.host_lacks(optional_config(config_path))
     found = (pairs.read_status(connection, uuid, ledger) for uuid in uuids)
     vms = sorted(filter(None, found), key=lambda vm: vm.name)
-    if as_json:
-        show_json({"schema": 1, "drained": ledger.drained, "missing": lacks, "vms": [asdict(vm) for vm in vms]})
-    else:
-        rows = [
-            (vm.name, "active" if vm.active else "off", vm.teaming, nic.mac, nic.vf, nic.steering)
-            for vm in vms
-            for nic in vm.nics
-        ]
-        header = ("VM", "STATE", "TEAMING", "MAC", "VF", "DELIVERS TO")
-        show(table(header, rows) if rows else ["No pairs. Set one up: inhw vm enable DOMAIN"])
-        for vm in vms:
-            show(f"{vm.name} needs: {text}" for text in vm.missing)
-            show(f"{vm.name} ({nic.mac}) goes without a VF: {nic.detail}" for nic in vm.nics if nic.reason)
-        show(f"This host: {text}" for text in lacks)
+    document = {"schema": 1, "drained": ledger.drained, "missing": lacks, "vms": [asdict(vm) for vm in vms]}
+    show_either(as_json, document, status_lines(vms, lacks))
     return Exit.FINE if all(vm.fine for vm in vms) and not (vms and lacks) else Exit.FINDING

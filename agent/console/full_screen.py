@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from rich.console import Console
 from rich.text import Text
 
-Draw = Callable[[int], Sequence[str]]  # gives the lines for a height
+Draw = Callable[[int, int], Sequence[str]]  # gives the lines for a height and a width
 
 
 @contextlib.contextmanager
@@ -34,7 +34,7 @@ def full_screen() -> Iterator[Callable[[Draw, float], bool]]:
             while True:
                 if console.size != size:
                     size = console.size
-                    view.update(_styled(draw(size.height)))
+                    view.update(_styled(draw(size.height, size.width)))
                 left = deadline - time.monotonic()
                 if select.select(keys, [], [], min(max(left, 0), 0.25))[0]:
                     typed = os.read(keys[0], 64)

@@ -1,21 +1,29 @@
 """Printing. Names and dumps come from other people, so nothing reaches the terminal as a control code."""
 
 import json
+import os
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import TextIO
 
+from agent.console.layout import fit
 
-def plain(text: str) -> str:
-    """Spell out every character that a terminal would act on, line breaks included."""
-    if text.isprintable():
-        return text
-    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
+_NARROWEST = 40
 
 
-def show(lines: Iterable[str], stream: TextIO | None = None) -> None:
+def width_of(stream: TextIO) -> int | None:
+    """COLUMNS, or else the terminal's width. A pipe or a file has none, so that grep finds whole lines."""
+    try:
+        columns = int(os.environ.get("COLUMNS", ""))
+    except ValueError:
+        columns = (os.get_terminal_size(stream.fileno()).columns or 80) if stream.isatty() else 0
+    return max(columns, _NARROWEST) if columns > 0 else None
+
+
+def show(lines: Iterable[str], stream: TextIO | None = None, wrap: bool = True) -> None:
     stream = stream or sys.stdout
-    stream.writelines(plain(line) + "\n" for line in lines)
+    width = width_of(stream) if wrap else None
+    stream.writelines(part + "\n" for line in lines for part in fit(line, width))
     stream.flush()
 
 
@@ -28,12 +36,8 @@ def show_json(document: object) -> None:
     sys.stdout.write(json.dumps(document) + "\n")
 
 
-def table(header: Sequence[str], rows: Iterable[Sequence[object]], right: Sequence[int] = ()) -> list[str]:
-    """Lay out columns; those whose index is in `right` hold numbers. None shows as a dash."""
-    cells = [list(header), *([plain("-" if cell is None else str(cell)) for cell in row] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    justify = [str.rjust if index in right else str.ljust for index in range(len(header))]
-    return [
-        "  ".join(pad(cell, width) for pad, cell, width in zip(justify, row, widths, strict=True)).rstrip()
-        for row in cells
-    ]
+def show_either(as_json: bool, document: object, lines: Iterable[str]) -> None:
+    if as_json:
+        show_json(document)
+    else:
+        show(lines)

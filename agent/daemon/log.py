@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Hashable, Mapping
 
-from agent.console.terminal import plain
+from agent.console.layout import plain
 
 PRIORITIES = {logging.CRITICAL: 2, logging.ERROR: 3, logging.WARNING: 4, logging.INFO: 6}
 

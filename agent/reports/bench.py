@@ -4,7 +4,7 @@ from dataclasses import asdict
 from typing import Any
 
 from agent.console.exits import Exit
-from agent.console.terminal import table
+from agent.console.layout import table
 from agent.reports import selftest
 from offload_checks.bench.campaign import Benchmark, Case
 from offload_checks.bench.search import Trial

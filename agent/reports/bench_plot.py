@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from html import escape
 
-from agent.console.terminal import plain
+from agent.console.layout import plain
 from agent.reports.bench import gigabits
 from agent.reports.selftest import subject_lines
 from offload_checks.bench.campaign import Benchmark, Case

@@ -6,7 +6,8 @@ from datetime import UTC, datetime
 from typing import IO
 
 from agent.console.exits import Exit, Failure
-from agent.console.terminal import plain, show, show_json
+from agent.console.layout import plain
+from agent.console.terminal import show, show_json
 from agent.reports import check, doctor
 from offload_checks.analysis.assessment import Report, assess
 from offload_checks.bundle import BundleError

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from typing import Any
 
 from agent.console.exits import Exit
-from agent.console.terminal import table
+from agent.console.layout import paragraphs, table
 from offload_checks.analysis.accounting import HOST_ROLES, Paths, PortTraffic
 from offload_checks.analysis.assessment import Report
 from offload_checks.analysis.summary import by_place, cause_lines, flow_json, group_json, groups, ranked, summarize
@@ -78,16 +78,16 @@ def report_json(report: Report, show_all: bool) -> dict[str, Any]:
 def report_lines(report: Report, show_all: bool) -> list[str]:
     owners = _Owners(report.sample.host)
     flow_lines = cause_lines(report.verdicts, None if show_all else _PER_CAUSE, owners.label)
-    sections = [
-        [*_headline(report)],
+    sections = paragraphs(
+        _headline(report),
         _port_lines(report, owners, show_all),
-        [line for n in report.notices for line in (f"{n.id} ({n.subject}): {n.evidence}", f"  Fix: {n.fix}")],
+        (line for n in report.notices for line in (f"{n.id} ({n.subject}): {n.evidence}", f"  Fix: {n.fix}")),
         flow_lines,
         _healthy_lines(report, owners) if show_all else [],
-        [*_trace_lines(report)],
+        _trace_lines(report),
         [_conclusion(report)],
-    ]
-    return [line for section in sections if section for line in ("", *section)][1:]
+    )
+    return list(sections)
 
 
 def _listed(verdicts: list[Verdict], show_all: bool) -> list[Verdict]:
@@ -164,17 +164,11 @@ def _port_lines(report: Report, owners: _Owners, show_all: bool) -> list[str]:
 
 def _healthy_lines(report: Report, owners: _Owners) -> list[str]:
     rows = [
-        [
-            owners.label(flow.in_port or "-"),
-            flow.packets,
-            flow.rate and round(flow.rate),
-            flow.ufid,
-            flow.actions,
-        ]
+        [owners.label(flow.in_port or "-"), flow.packets, flow.rate and round(flow.rate), flow.ufid, flow.actions]
         for flow in (verdict.flow for verdict in _healthy(report.verdicts))
     ]
     header = ["PORT", "PACKETS", "PACKETS/s", "UFID", "ACTIONS"]
-    return ["In hardware:", *(f"  {line}" for line in table(header, rows, right=(1, 2)))] if rows else []
+    return ["In hardware:", *table(header, rows, right=(1, 2), indent="  ")] if rows else []
 
 
 def _trace_lines(report: Report) -> Iterator[str]:
@@ -183,8 +177,10 @@ def _trace_lines(report: Report) -> Iterator[str]:
         yield "Refusals traced (the kernel does not say for which flow):"
         yield from (f"  {count:>6}  {message}" for message, count in sample.messages.items())
     elif sample.messages is not None:
-        yield "No refusal was traced. A driver gives its reason only as a flow is installed: start the traffic anew"
-        yield "while tracing, or run `ovs-appctl revalidator/purge`, which makes OVS install every flow again."
+        yield (
+            "No refusal was traced. A driver gives its reason only as a flow is installed: start the traffic anew "
+            "while tracing, or run `ovs-appctl revalidator/purge`, which makes OVS install every flow again."
+        )
     for ufid, rules in sample.openflow.items():
         yield f"OpenFlow rules behind ufid:{ufid}"
         yield from (f"  {rule}" for rule in rules)

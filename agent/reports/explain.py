@@ -9,7 +9,8 @@ from functools import cached_property
 import msgspec
 
 from agent.console.exits import Exit, Failure
-from agent.console.terminal import show, table
+from agent.console.layout import paragraphs, table
+from agent.console.terminal import show
 from offload_checks.analysis.summary import (
     brief_match,
     cause_lines,
@@ -132,26 +133,25 @@ def _lines(explanation: _Explanation, show_all: bool) -> Iterator[str]:
     flows = summarize(explanation.verdicts)["flows"]
     unknown = f", {flows['unknown']:,} unknown" if flows["unknown"] else ""
     version = f" (judged for OVS {explanation.version})" if explanation.version else ""
-    yield f"Flows: {flows['hardware']:,} in hardware, {flows['software']:,} in software{unknown}{version}"
+    headline = f"Flows: {flows['hardware']:,} in hardware, {flows['software']:,} in software{unknown}{version}"
     conclusion = {
         "finding": "Some traffic is not offloaded, or cannot be.",
         "inconclusive": "Inconclusive: this does not show that all traffic is offloaded.",
         "fine": "No finding.",
     }[explanation.status]
-    for section in (
+    return paragraphs(
+        [headline],
         cause_lines(explanation.verdicts, None if show_all else _PER_CAUSE),
         _other_flows(explanation.verdicts) if show_all else [],
-        list(_message_lines(explanation.messages, None if show_all else _MESSAGES_SHOWN)),
+        _message_lines(explanation.messages, None if show_all else _MESSAGES_SHOWN),
         [*(f"Note: {doubt}" for doubt in explanation.doubts), conclusion],
-    ):
-        yield from ["", *section] if section else ()
+    )
 
 
 def _other_flows(verdicts: list[Verdict]) -> list[str]:
     flows = [verdict.flow for verdict in ranked(verdicts) if verdict.cause is None]
-    header, *rows = table(["PLACE", "PORT", "PACKETS"], [(f.place, f.in_port, f.packets) for f in flows], right=(2,))
-    texts = (f"{brief_match(flow.match)} -> {flow.actions or '?'}" for flow in flows)
-    return [f"{header}  FLOW", *(f"{row}  {text}" for row, text in zip(rows, texts, strict=True))] if flows else []
+    rows = [(f.place, f.in_port, f.packets, f"{brief_match(f.match)} -> {f.actions or '?'}") for f in flows]
+    return table(["PLACE", "PORT", "PACKETS", "FLOW"], rows, right=(2,)) if rows else []
 
 
 def _message_lines(messages: list[Message], limit: int | None = _MESSAGES_SHOWN) -> Iterator[str]:

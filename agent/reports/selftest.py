@@ -5,7 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from agent.console.exits import Exit
-from agent.console.terminal import table
+from agent.console.layout import table
 from offload_checks.analysis.summary import cause_json
 from offload_checks.selftest.judge import Row
 from offload_checks.selftest.rig import Subject

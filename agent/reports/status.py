@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from agent.console.terminal import table
+from agent.console.layout import paragraphs, table
 from ovs_flows.changes import is_ours
 from ovs_flows.model import TUNNEL_TYPES, Switch
 from switchdev import cards
@@ -122,8 +122,7 @@ def status_lines(status: Document) -> Iterator[str]:
             sections.append(
                 table(header, ([_cell(row[column]) for column in ("name", *columns)] for row in status[key]))
             )
-    for number, section in enumerate(sections):
-        yield from [""] * bool(number) + section
+    return paragraphs(*sections)
 
 
 def _nic_lines(nic: Document) -> list[str]:
@@ -141,7 +140,7 @@ def _nic_lines(nic: Document) -> list[str]:
     ]
     header = ("VF", *(column.upper() for column in columns[1:]), "VLAN", "IN USE")
     lines = [f"{nic['pci']} {nic['uplink'] or ''}: {', '.join(filter(None, facts))}"]
-    return lines + [f"  {line}" for line in (table(header, rows) if rows else ())]
+    return lines + (table(header, rows, indent="  ") if rows else [])
 
 
 def _cell(value: object) -> object:

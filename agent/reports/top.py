@@ -3,8 +3,9 @@
 import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from itertools import accumulate, chain
 
-from agent.console.terminal import plain, table
+from agent.console.layout import fit, table
 from agent.reports.check import failure_messages, percent
 from offload_checks.analysis.accounting import HOST_ROLES, Paths
 from offload_checks.analysis.assessment import Report
@@ -23,7 +24,7 @@ def vm_packets(report: Report) -> dict[str, Paths]:
     return dict(totals)
 
 
-def screen(report: Report, height: int) -> list[str]:
+def screen(report: Report, height: int, width: int | None = None) -> list[str]:
     """At most `height` lines. What is worst comes first in each table, and so survives a small terminal."""
     seconds = report.seconds or 1
     vms = vms_by_port(report.sample.host.switch)
@@ -40,14 +41,19 @@ def screen(report: Report, height: int) -> list[str]:
         (table(("VM", *RATES), vm_rows, right=range(1, 5)), len(vm_rows)),
         (table(("SOFTWARE/S", "PORT", "CAUSE", "EVIDENCE"), map(_flow_row, busiest), right=[0]), flows),
     ]
-    tables = [(lines, count) for lines, count in tables if count]
+    fitted = [([fit(line, width) for line in lines], count) for lines, count in tables if count]
 
-    shown = [plain(line) for line in _heading(report)]
-    room = _share([len(lines) - 1 for lines, _ in tables], height - len(shown) - 2 * len(tables))
-    for (lines, count), rows in zip(tables, room, strict=True):
-        header = lines[0] if rows == count else f"{lines[0]}  ({rows} of {count})"
-        shown += ["", header, *lines[1 : 1 + rows]]
+    shown = [part for line in _heading(report) for part in fit(line, width)]
+    overhead = sum(1 + len(_titled(header, count - 1, count, width)) for (header, *_), count in fitted)
+    room = _share([sum(map(len, rows)) for (_, *rows), _ in fitted], height - len(shown) - overhead)
+    for ((header, *rows), count), lines in zip(fitted, room, strict=True):
+        whole = sum(used <= lines for used in accumulate(map(len, rows)))
+        shown += ["", *_titled(header, whole, count, width), *chain.from_iterable(rows[:whole])]
     return shown[:height]
+
+
+def _titled(header: list[str], shown: int, count: int, width: int | None) -> list[str]:
+    return header if shown == count else [*fit(f"{header[0]}  ({shown} of {count})", width), *header[1:]]
 
 
 def _heading(report: Report) -> list[str]:

@@ -20,4 +20,5 @@ def away_from_the_host(monkeypatch, tmp_path_factory):
     monkeypatch.setattr(lock, "PATH", nowhere / "change.lock")
     monkeypatch.setattr(leases, "PATH", nowhere / "leases.json")
     monkeypatch.setattr(lease_locks, "DIRECTORY", nowhere / "run")
+    monkeypatch.delenv("COLUMNS", raising=False)
     monkeypatch.setenv("OVS_RUNDIR", str(nowhere))
