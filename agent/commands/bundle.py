@@ -1,14 +1,24 @@
 """`inhw bundle`: one archive of all that a diagnosis needs."""
 
 import os
+import secrets
 import time
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from agent.console.exits import Exit, Failure, require_root
 from agent.console.terminal import complain, show, show_json
-from agent.options.shared import config_option, json_option
+from agent.options.shared import DEFAULT_CONFIG, config_option, json_option
+from store.errors import ConfigError
+
+if TYPE_CHECKING:
+    from offload_checks.bundle.contents import Bundle
+
+_INTERVAL = 1
 
 
 @click.command("bundle")
@@ -36,7 +46,6 @@ def command(config_path: Path | None, as_json: bool, output: Path | None, redact
     Changes nothing else, and needs no config. A source that fails is listed and the rest is still written.
     Exits with 3 when `inhw check` would have.
     """
-    from agent.bundling import make_bundle
     from offload_checks.bundle import BundleError
     from offload_checks.bundle.contents import encode
     from store.files import write_atomically
@@ -48,7 +57,7 @@ def command(config_path: Path | None, as_json: bool, output: Path | None, redact
         raise Failure(Exit.USAGE, f"{path.parent}: no such directory. Give --output a file in one that exists.")
     require_root("bundle")
     try:
-        bundle = make_bundle(config_path, redact, timeout)
+        bundle = _collect(config_path, redact, timeout)
     except BundleError as error:
         raise Failure(Exit.FINDING, f"{path}: {error}") from error
     data = encode(bundle)
@@ -67,3 +76,29 @@ def command(config_path: Path | None, as_json: bool, output: Path | None, redact
         complain(f"could not collect {source}: {reason}")
     blind = any(sample and sample.host.failures for sample in (bundle.samples.before, bundle.samples.after))
     return Exit.BLIND if blind else Exit.FINE
+
+
+def _collect(config_path: Path | None, redact: bool, timeout: float) -> "Bundle":
+    from agent.options.config import optional_config
+    from agent.reports.bundle import with_report
+    from offload_checks.bundle import gather, redaction
+    from store.config.reader import SIZE_LIMIT
+
+    config, failures = None, {}
+    path = config_path or DEFAULT_CONFIG
+    try:
+        config = optional_config(config_path)
+    except ConfigError as error:
+        # A broken config may be the very thing to diagnose. A mistyped path is not.
+        if config_path and not os.path.isfile(config_path):
+            raise
+        # Its errors quote it.
+        failures["config"] = "it has errors, which `inhw plan` lists" if redact else str(error)
+    bundle = gather.gather(_INTERVAL, timeout, [nic.device for nic in config.nics] if config else ())
+    manifest = replace(bundle.manifest, failures=bundle.manifest.failures | failures)
+    bundle = replace(bundle, manifest=manifest)
+    if os.path.isfile(path):
+        with suppress(OSError), path.open("rb") as file:  # if it can't be read, loading it failed too, and is listed
+            text = file.read(SIZE_LIMIT).decode(errors="backslashreplace")
+            bundle = replace(bundle, texts=bundle.texts | {redaction.CONFIG: text})
+    return with_report(redaction.redact(bundle, config, secrets.token_bytes(32)) if redact else bundle)

@@ -26,4 +26,4 @@ def command(root: Path, executable: Path | None, dry_run: bool, force: bool) -> 
     """
     from agent.installation.installer import install
 
-    return install(root, executable, dry_run, force)
+    return install(click.get_current_context().find_root().command, root, executable, dry_run, force)

@@ -19,4 +19,4 @@ def command(root: Path, dry_run: bool, force: bool) -> Exit:
     """
     from agent.installation.installer import uninstall
 
-    return uninstall(root, dry_run, force)
+    return uninstall(click.get_current_context().find_root().command, root, dry_run, force)

@@ -4,6 +4,8 @@ import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
+import click
+
 from agent.installation.manual import completion, man_page
 
 UNITS = ("inhw.service", "inhw-apply.service", "inhw-early.service")
@@ -36,7 +38,7 @@ LOCAL = Layout("usr/local", "etc/systemd/system", "etc/udev/rules.d", "usr/local
 DEBIAN = Layout("usr", "usr/lib/systemd/system", "usr/lib/udev/rules.d", "usr/share/zsh/vendor-completions")
 
 
-def system_files(layout: Layout, program: str = PROGRAM) -> dict[str, File]:
+def system_files(cli: click.Command, layout: Layout, program: str = PROGRAM) -> dict[str, File]:
     """By path below the root. `program` is where inhw is; the hook's program lies beside it."""
     here = Path(__file__).parent
     data = _data_directory(here.parents[1])
@@ -53,10 +55,10 @@ def system_files(layout: Layout, program: str = PROGRAM) -> dict[str, File]:
             for path in sorted((data / "monitoring").iterdir())
             if path.is_file()
         },
-        f"{share}/man/man8/inhw.8": File(man_page().encode()),
-        f"{share}/bash-completion/completions/inhw": File(completion("bash").encode()),
-        f"{share}/fish/vendor_completions.d/inhw.fish": File(completion("fish").encode()),
-        f"{layout.zsh}/_inhw": File(completion("zsh").encode()),
+        f"{share}/man/man8/inhw.8": File(man_page(cli).encode()),
+        f"{share}/bash-completion/completions/inhw": File(completion(cli, "bash").encode()),
+        f"{share}/fish/vendor_completions.d/inhw.fish": File(completion(cli, "fish").encode()),
+        f"{layout.zsh}/_inhw": File(completion(cli, "zsh").encode()),
     }
 
 

@@ -11,6 +11,8 @@ import sysconfig
 from functools import partial
 from pathlib import Path
 
+import click
+
 from agent.console.exits import Exit, Failure
 from agent.console.terminal import complain, show
 from agent.installation import manifest, tree
@@ -21,10 +23,10 @@ HIDDEN_FROM_UNITS = ("/tmp", "/var/tmp")
 RELOAD = (("systemctl", "daemon-reload"), ("udevadm", "control", "--reload"))
 
 
-def install(root: Path, executable: Path | None, dry_run: bool, force: bool) -> Exit:
+def install(cli: click.Command, root: Path, executable: Path | None, dry_run: bool, force: bool) -> Exit:
     _refuse_beside_package(root, "It has installed these files already. Next: systemctl enable --now inhw")
     program = _checked(root, executable or _own_path())
-    plan = plan_install(system_files(LOCAL, program), manifest.load(root), partial(tree.read, root), force)
+    plan = plan_install(system_files(cli, LOCAL, program), manifest.load(root), partial(tree.read, root), force)
     if plan.conflicts:
         lines = [f"{root / name}: edited, or not written by inhw, and this version differs." for name in plan.conflicts]
         advice = "Nothing was changed. --force replaces these and keeps a copy of each."
@@ -38,7 +40,7 @@ def install(root: Path, executable: Path | None, dry_run: bool, force: bool) -> 
     return status
 
 
-def uninstall(root: Path, dry_run: bool, force: bool) -> Exit:
+def uninstall(cli: click.Command, root: Path, dry_run: bool, force: bool) -> Exit:
     recorded = manifest.load(root)
     if not recorded:
         _refuse_beside_package(root, "Remove it with: apt remove inhw")
@@ -48,7 +50,7 @@ def uninstall(root: Path, dry_run: bool, force: bool) -> Exit:
         recorded.pop(HOOK, None)
     units = () if packaged else UNITS
     links = [wants / unit for wants in sorted((root / LOCAL.units).glob("*.wants")) for unit in units]
-    known = {} if recorded or packaged else system_files(LOCAL, str(_own_path()))
+    known = {} if recorded or packaged else system_files(cli, LOCAL, str(_own_path()))
     names = [str(link.relative_to(root)) for link in links if link.is_symlink()]
     plan = plan_uninstall(known, recorded, names, partial(tree.read, root), force)
     present = [unit for unit in units if (root / LOCAL.units / unit).exists()]

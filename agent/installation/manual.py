@@ -10,7 +10,6 @@ from importlib.metadata import version
 import click
 from click.shell_completion import get_completion_class
 
-from agent.cli import cli
 from agent.options.shared import DEFAULT_CONFIG
 
 FILES = {
@@ -20,7 +19,7 @@ FILES = {
 }
 
 
-def completion(shell: str) -> str:
+def completion(cli: click.Command, shell: str) -> str:
     """A script that asks inhw for the candidates."""
     writer = get_completion_class(shell)
     assert writer is not None
@@ -29,7 +28,7 @@ def completion(shell: str) -> str:
     return script.source_template % script.source_vars()
 
 
-def man_page() -> str:
+def man_page(cli: click.Command) -> str:
     top = click.Context(cli, info_name="inhw", **cli.context_settings)
     lines = [
         f'.TH INHW 8 "" "inhw {version("inhw")}" "System Administration"',

@@ -1,7 +1,7 @@
 """What `inhw explain` prints for a bundle: the reports of `check` and `doctor`, from the samples in it."""
 
 import io
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from datetime import UTC, datetime
 from typing import IO
 
@@ -32,6 +32,12 @@ def bundle_lines(bundle: Bundle, report: Report, examination: Examination) -> li
         *("", "== inhw doctor ==", ""),
         *doctor.examination_lines(examination),
     ]
+
+
+def with_report(bundle: Bundle) -> Bundle:
+    """Add the report as this release words it, for a reader who has no inhw."""
+    report = "".join(f"{plain(line)}\n" for line in bundle_lines(bundle, *judge(bundle)))
+    return replace(bundle, texts={"report.txt": report} | bundle.texts)
 
 
 def explain_bundle(data: bytes | IO[bytes], name: str, as_json: bool) -> Exit:

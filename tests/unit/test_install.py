@@ -170,7 +170,7 @@ def test_a_link_out_of_the_root_is_not_followed(root, tmp_path):
 
 def test_the_system_package_is_left_alone(root, capsys):
     install(root)
-    package = files_of(contents.DEBIAN)
+    package = files_of(cli, contents.DEBIAN)
     tree.change(root, list(package.items()))
     assert (install(root), uninstall(root, "--force"), uninstall(root)) == (2, 0, 2)
     assert "apt remove inhw" in capsys.readouterr().err
@@ -195,7 +195,7 @@ def test_the_hook_passes_everything_on_but_never_fails_a_reconnect(root, tmp_pat
 
 
 def test_the_man_page_has_every_command():
-    page = manual.man_page()
+    page = manual.man_page(cli)
     assert all(f'.SS "inhw {name}"' in page for name in cli.list_commands(None))
     assert "\\fB\\-\\-root DIR\\fR" in page
     assert page.isascii()
