@@ -18,43 +18,43 @@ from switchdev.errors import HostError
 _DETRACED = 50  # flows
 
 
-def watch(interval: float, trace_seconds: float | None, fold: bool) -> Report:
+def watch(interval: float, trace_seconds: float | None, aggregate: bool) -> Report:
     extack.sweep()
     if trace_seconds is None:
-        return _look(interval, time.sleep, fold)[1]
+        return _look(interval, time.sleep, aggregate)[1]
     with ExitStack() as stack:
         try:
             tracer = stack.enter_context(extack.tracing())
         except HostError as error:
-            before, report = _look(interval, time.sleep, fold)
+            before, report = _look(interval, time.sleep, aggregate)
             return assess(before, _failed(report.sample, "trace", str(error)))
         # The samples come last, so that the flows that were refused are in them.
         tracer.listen(max(trace_seconds - interval, 0))
-        before, report = _look(interval, tracer.listen, fold)
+        before, report = _look(interval, tracer.listen, aggregate)
         tracer.listen(0)
     return _with_openflow(assess(before, replace(report.sample, messages=dict(tracer.messages.most_common()))))
 
 
-def _look(interval: float, wait: Callable[[float], None], fold: bool) -> tuple[Sample | None, Report]:
+def _look(interval: float, wait: Callable[[float], None], aggregate: bool) -> tuple[Sample | None, Report]:
     """Where the NIC's counters may not have caught up with a change in the traffic, look again once they have."""
-    before, after = take_samples(interval, wait, fold=fold)
+    before, after = take_samples(interval, wait, aggregate=aggregate)
     report = assess(before, after)
     if report.failures or not rests_on_fresh_counters(before, report):
         return before, report
     wait(max(after.clock + LONGEST_REFRESH_SECONDS - time.monotonic(), 0))
-    del before, after, report  # on a busy host they are most of our memory
-    before, after = take_samples(interval, wait, fold=fold)
+    del before, after, report  # with many flows, they are most of our memory
+    before, after = take_samples(interval, wait, aggregate=aggregate)
     return before, assess(before, after)
 
 
 def take_samples(
-    interval: float, wait: Callable[[float], None] = time.sleep, *, fold: bool = True
+    interval: float, wait: Callable[[float], None] = time.sleep, *, aggregate: bool = True
 ) -> tuple[Sample | None, Sample]:
-    first = take_sample(fold=fold, dated=bool(interval))
+    first = take_sample(aggregate=aggregate, dated=bool(interval))
     if not interval:
         return None, first
     wait(max(first.clock + interval - time.monotonic(), 0))
-    return first, take_sample(first, retry=False, fold=fold)
+    return first, take_sample(first, retry=False, aggregate=aggregate)
 
 
 def _failed(sample: Sample, source: str, message: str) -> Sample:

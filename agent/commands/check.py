@@ -43,7 +43,7 @@ def command(config_path: Path | None, as_json: bool, show_all: bool, interval: f
 
         optional_config(config_path)  # nothing in it bears on a check, but a mistyped path should not pass
     require_root("check")
-    report = watch(interval, trace, fold=not show_all)
+    report = watch(interval, trace, aggregate=not show_all)
     if as_json:
         show_json(report_json(report, show_all))
     else:

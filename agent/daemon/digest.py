@@ -6,7 +6,7 @@ from typing import NamedTuple
 from offload_checks.analysis.accounting import HOST_ROLES, UNATTRIBUTED, FlowTally
 from offload_checks.analysis.assessment import Report
 from offload_checks.analysis.summary import by_place
-from offload_checks.model.flows import Cause, headcount
+from offload_checks.model.flows import Cause, count_by_key
 
 # Without any one of these, a count of flows would be short, or orphans would go unseen.
 FLOW_SOURCES = frozenset({"inventory", "ovsdb", "datapath", "tc", "datapath_flows"})
@@ -42,7 +42,7 @@ def count_flows(report: Report) -> FlowCounts | None:
     return FlowCounts(
         by_place(report.verdicts),
         sum(each.flow.count for each in report.verdicts if each.flow.orphaned),
-        headcount(((each.cause.id, each.cause.expected), each.flow) for each in report.verdicts if each.cause),
+        count_by_key(((each.cause.id, each.cause.expected), each.flow) for each in report.verdicts if each.cause),
     )
 
 

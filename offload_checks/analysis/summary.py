@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from offload_checks.causes.table import CAUSES
-from offload_checks.model.flows import Cause, Confidence, Flow, Verdict, headcount
+from offload_checks.model.flows import Cause, Confidence, Flow, Verdict, count_by_key
 from ovs_flows.datapath import is_wildcard, terms
 
 _LONGEST_TEXT = 240
@@ -26,7 +26,7 @@ class Group:
     evidence: str  # that of the busiest flow
     packets: int | None
     rate: float | None  # software packets a second
-    verdicts: list[Verdict]  # busiest first, and no crowds
+    verdicts: list[Verdict]  # busiest first, and no aggregates
     flows: int
 
 
@@ -71,7 +71,7 @@ def groups(verdicts: Iterable[Verdict]) -> list[Group]:
 
 
 def by_place(verdicts: Iterable[Verdict]) -> dict[str, int]:
-    counts = headcount((verdict.flow.place, verdict.flow) for verdict in verdicts)
+    counts = count_by_key((verdict.flow.place, verdict.flow) for verdict in verdicts)
     return {place: counts[place] for place in ("hardware", "software", "unknown")}
 
 

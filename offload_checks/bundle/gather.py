@@ -42,7 +42,7 @@ def _sample(interval: float, limit: float) -> Samples:
 
     def work() -> None:
         try:
-            answer.put(Samples(*take_samples(interval, fold=False)))
+            answer.put(Samples(*take_samples(interval, aggregate=False)))
         except Exception as error:
             answer.put(error)
 

@@ -1,6 +1,6 @@
-"""Folds filters that share a verdict into one flow, so that a busy host costs little more than its dump.
+"""Adds up filters that share a verdict into one flow, so that many filters cost little more than their dump.
 
-The busiest of them stay single, for the report's lists, and so does each `in_hw` filter that has had software packets.
+Those with the most traffic stay single, because reports list them. So does each `in_hw` filter with software packets.
 """
 
 import heapq
@@ -11,7 +11,7 @@ from operator import gt, mul, sub
 
 from msgspec.structs import asdict, replace
 
-from offload_checks.model.flows import Crowd, Flow
+from offload_checks.model.flows import Aggregate, Flow
 from offload_checks.model.rates import INSTALL_ALLOWANCE, by_identity
 from offload_checks.model.sample import Sample
 from offload_checks.tc.hooks import Hook
@@ -25,26 +25,26 @@ Side = tuple[str, bool]  # a hook's port, and whether it is the egress one
 
 
 @dataclass(frozen=True)
-class FoldedSample(Sample):
-    """Its flows may include crowds. It is never stored."""
+class AggregatedSample(Sample):
+    """Its flows may include aggregates. It is never stored."""
 
     tables: dict[Side, list[Table]] = field(default_factory=dict)  # every filter, for the next scan to compare with
-    folded_before: Sequence[Flow] = ()  # the single flows of this sample, as the one before had them in its tables
+    recalled: Sequence[Flow] = ()  # the single flows of this sample, as the one before had them in its tables
 
     def baseline(self, before: Sample) -> Iterable[Flow]:
-        return (*self.folded_before, *before.flows)
+        return (*self.recalled, *before.flows)
 
 
 class History:
-    """What flows had counted by the sample before, whether it had them single or in a crowd."""
+    """What flows had counted by the sample before, whether it had them single or in an aggregate."""
 
     def __init__(self, previous: Sample | None) -> None:
         self.recalled: list[Flow] = []
-        self._tables = previous.tables if isinstance(previous, FoldedSample) else {}
+        self._tables = previous.tables if isinstance(previous, AggregatedSample) else {}
         self._flows = by_identity(previous.flows if previous else ())
 
     def of(self, flow: Flow) -> Flow | None:
-        """A filter that was in a crowd must have been recalled."""
+        """A filter that was in an aggregate must have been recalled."""
         return self._flows.get((flow.ufid, flow.handle))
 
     def recall(self, hook: Hook, flows: Iterable[Flow]) -> None:
@@ -64,8 +64,8 @@ class History:
         return packets
 
 
-def by_touch(table: Table) -> Iterator[tuple[bool, Table]]:
-    """Part the `in_hw` filters with more software packets than installing one explains from the rest."""
+def by_software_packets(table: Table) -> Iterator[tuple[bool, Table]]:
+    """Split off, under True, the `in_hw` filters that have more software packets than their installation explains."""
     software = table.columns.software
     if table.like.place != "hardware" or is_zero(software) or max(software) <= INSTALL_ALLOWANCE:
         return iter([(False, table)])
@@ -79,8 +79,8 @@ def _largest(count: int, column: Sequence[int]) -> list[int]:
     return heapq.nlargest(count, rows, key=column.__getitem__)
 
 
-def fold(table: Table, earlier: Mapping[Identity, int]) -> Iterator[Flow]:
-    """The rows must share their verdict, and none may be touched. `earlier` is packets by the sample before."""
+def aggregated(table: Table, earlier: Mapping[Identity, int]) -> Iterator[Flow]:
+    """The rows must share their verdict, and none may be leaking. `earlier` has their packets in the sample before."""
     kept = BUSIEST_HEALTHY if table.like.place == "hardware" and not table.like.orphaned else BUSIEST_FAULTY
     if len(table) <= 2 * kept:
         yield from table.flows()
@@ -89,7 +89,7 @@ def fold(table: Table, earlier: Mapping[Identity, int]) -> Iterator[Flow]:
     # A later stage's packets are counted apart from the first stage's.
     if not is_zero(columns.chain) and not all(columns.chain):
         for _, part in table.split(map(bool, columns.chain)):
-            yield from fold(part, earlier)
+            yield from aggregated(part, earlier)
         return
     rows, packets = range(len(table)), table.packets()
     growth = list(map(sub, packets, map(earlier.get, table.identities(), repeat(0)))) if earlier else None
@@ -106,7 +106,7 @@ def fold(table: Table, earlier: Mapping[Identity, int]) -> Iterator[Flow]:
     def rest(column: Sequence[int]) -> int:
         return sum(column) - sum(column[row] for row in single)
 
-    crowd = replace(
+    total = replace(
         table.like,
         packets=rest(packets),
         hardware_packets=rest(columns.hardware),
@@ -116,6 +116,6 @@ def fold(table: Table, earlier: Mapping[Identity, int]) -> Iterator[Flow]:
     )
     grown = growth or packets
     if table.like.place == "hardware" and not is_zero(columns.software):
-        # Its growth bears witness for the hardware, so leave out filters that the NIC has yet to count a packet for.
+        # The growth is counted as hardware traffic, so leave out filters for which the NIC has counted no packet.
         grown = list(map(mul, grown, map(bool, columns.hardware)))
-    yield Crowd(**asdict(crowd), grown=rest(grown))
+    yield Aggregate(**asdict(total), grown=rest(grown))

@@ -1,4 +1,4 @@
-"""Turns filters into flows without Open vSwitch's text, which is how a busy host is scanned.
+"""Turns filters into flows without Open vSwitch's text, which is how a host with many filters is scanned.
 
 To dump even one tc flow, OVS parses every filter again on its main thread, which costs many times the terse dump.
 `dpctl/get-flow` is no way round that: for a tc flow, ovs-vswitchd formats the match from stack memory that it has
@@ -13,7 +13,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from offload_checks.causes.leak_rules import leaks
-from offload_checks.collect.aggregate import History, by_touch, fold
+from offload_checks.collect.aggregate import History, aggregated, by_software_packets
 from offload_checks.model.flows import Flow
 from offload_checks.model.rates import growth
 from offload_checks.model.shape import skeleton
@@ -22,7 +22,8 @@ from offload_checks.tc.hooks import Hook
 from offload_checks.tc.table import Table
 from switchdev.errors import HostError
 
-# Of the flows that need a diagnosis, so many of the busiest keep their addresses. The others get an outline.
+# Of the flows that need a diagnosis, this many with the most traffic keep their addresses.
+# The others get an outline, which is their text with `...` for each address.
 EXACT_FILTERS, EXACT_DATAPATH_FLOWS = 200, 2000
 
 
@@ -30,15 +31,15 @@ class _Part(NamedTuple):
     """Filters of one hook that are treated alike."""
 
     table: Table
-    foldable: bool
+    may_aggregate: bool
     needs_diagnosis: bool
 
 
 class Filters:
     """Collects the flows of one scan. A filter that can't be described stays without text, and `errors` says why."""
 
-    def __init__(self, history: History, folding: bool) -> None:
-        self._history, self._folding, self._describer = history, folding, Describer()
+    def __init__(self, history: History, aggregate: bool) -> None:
+        self._history, self._aggregate, self._describer = history, aggregate, Describer()
         self._flows: list[Flow] = []
         self._outlined: list[tuple[Hook, int]] = []  # where in `_flows` those are that need a diagnosis
         self.errors: list[HostError] = []
@@ -50,7 +51,7 @@ class Filters:
         earlier, first = self._history.packets(hook), len(self._flows)
         for position, part in enumerate(parts):
             for table in _by_text(hook, part.table, outlines[position]) if position in outlines else [part.table]:
-                for flow in fold(table, earlier) if part.foldable else table.flows():
+                for flow in aggregated(table, earlier) if part.may_aggregate else table.flows():
                     if part.needs_diagnosis and flow.count == 1:
                         self._outlined.append((hook, len(self._flows)))
                     self._flows.append(flow)
@@ -58,7 +59,7 @@ class Filters:
 
     def finish(self) -> list[Flow]:
         flows, wanted = self._flows, self._outlined
-        if self._folding:
+        if self._aggregate:
             wanted = heapq.nlargest(EXACT_FILTERS, wanted, key=lambda each: _load(self._history, flows[each[1]]))
         try:
             for hook, position in wanted:
@@ -70,13 +71,13 @@ class Filters:
 
     def _parts(self, hook: Hook, table: Table) -> Iterator[_Part]:
         owned = not table.like.orphaned
-        for touched, part in by_touch(table):
-            if touched:
+        for has_software, part in by_software_packets(table):
+            if has_software:
                 self._history.recall(hook, part.flows())
                 for leaking, each in part.split(map(self._leaks, part.flows())):
-                    yield _Part(each, foldable=False, needs_diagnosis=owned and leaking)
+                    yield _Part(each, may_aggregate=False, needs_diagnosis=owned and leaking)
             else:
-                yield _Part(part, self._folding, needs_diagnosis=owned and part.like.place != "hardware")
+                yield _Part(part, self._aggregate, needs_diagnosis=owned and part.like.place != "hardware")
 
     def _leaks(self, flow: Flow) -> bool:
         # A flow that is new may still be judged by its totals, should the sample before be incomplete.

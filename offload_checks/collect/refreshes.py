@@ -83,12 +83,12 @@ def _candidates(tables: Sequence[Table]) -> list[Flow]:
     """
     flows = [table.flow(row) for table in tables if table.like.place == "hardware" for row in _rows(table)]
 
-    def is_touched(flow: Flow) -> bool:
+    def has_software(flow: Flow) -> bool:
         return (flow.software_packets or 0) > INSTALL_ALLOWANCE
 
     return sorted(
-        (flow for flow in flows if flow.hardware_packets or not is_touched(flow)),
-        key=lambda flow: (not flow.hardware_packets, is_touched(flow), -(flow.hardware_packets or 0)),
+        (flow for flow in flows if flow.hardware_packets or not has_software(flow)),
+        key=lambda flow: (not flow.hardware_packets, has_software(flow), -(flow.hardware_packets or 0)),
     )
 
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from offload_checks.analysis.slow_path import is_at_risk
-from offload_checks.collect.aggregate import FoldedSample, History
+from offload_checks.collect.aggregate import AggregatedSample, History
 from offload_checks.collect.counters import read_counters
 from offload_checks.collect.from_ovs import reconcile, with_datapath_flows, with_tunnel_checksum
 from offload_checks.collect.from_tc import Filters, outlined
@@ -46,7 +46,7 @@ def take_sample(
     *,
     timeout: float = 10,
     all_text: bool = False,
-    fold: bool = True,
+    aggregate: bool = True,
     retry: bool = True,
     dated: bool = True,
     read_inventory: Callable[[], Inventory] | None = None,
@@ -54,13 +54,13 @@ def take_sample(
     """`timeout` bounds each request to OVS.
 
     With `retry` off, a source that timed out in `previous` is not waited for again.
-    On a busy host only flows that need a diagnosis get their match and actions, unless `all_text` is set.
-    With `fold`, filters that share a verdict may come as a crowd, and `previous` must have been folded too.
+    Above SMALL_HOST filters, only flows that need a diagnosis get their match and actions, unless `all_text` is set.
+    With `aggregate`, filters that share a verdict may come as one flow. `previous` must have been taken the same way.
     Rates need both samples `dated`. The later one then waits, if it must, for the driver to refresh its counters.
     """
     earlier = previous.sources if previous and not retry else {}
     hung = {name: source.error for name, source in earlier.items() if source.error and source.seconds >= timeout}
-    scan = _Scan(timeout, hung, previous, fold)
+    scan = _Scan(timeout, hung, previous, aggregate)
     inventory = scan.read("inventory", read_inventory or observe)
     switch = scan.read("ovsdb", lambda: read_switch(timeout=timeout))
     scan.read("datapath", scan.read_datapath)
@@ -97,17 +97,17 @@ def take_sample(
     sample = replace(
         sample, readings=tuple(scan.readings), datapath_clock=scan.datapath_clock, leaked_tables=leaked_tables
     )
-    if not fold:
+    if not aggregate:
         return sample
     tables = {(hook.port, hook.egress): each for hook, each in scan.tables.items()}
-    return FoldedSample(**vars(sample), tables=tables, folded_before=scan.history.recalled)
+    return AggregatedSample(**vars(sample), tables=tables, recalled=scan.history.recalled)
 
 
 class _Scan:
     """What has been read so far. It is kept here so that a source that fails half-way leaves its first half."""
 
-    def __init__(self, timeout: float, given_up: dict[str, str], previous: Sample | None, fold: bool) -> None:
-        self._given_up, self._fold = given_up, fold
+    def __init__(self, timeout: float, given_up: dict[str, str], previous: Sample | None, aggregate: bool) -> None:
+        self._given_up, self._aggregate = given_up, aggregate
         self._hooks: list[Hook] = []
         self._undescribed: dict[Hook, list[Table]] = {}
         self._in_ovs: list[Flow] = []
@@ -178,7 +178,7 @@ class _Scan:
         expected = filters + (self.upcalls.flows if self.upcalls else 0)
         self.datapath_clock = time.monotonic()
         in_ovs = self.vswitchd.dump("ovs", expected)
-        self._in_ovs = outlined(in_ovs, self.history) if self._fold else list(in_ovs)
+        self._in_ovs = outlined(in_ovs, self.history) if self._aggregate else list(in_ovs)
         if not offloading and not list(self.vswitchd.dump("tc", expected)):
             self._disown(owned)
         elif all_text or not offloading or self._is_small(filters):
@@ -191,7 +191,7 @@ class _Scan:
 
     def describe_the_rest(self) -> None:
         """The filters that OVS was not asked about, or could not be."""
-        start, filters = time.monotonic(), Filters(self.history, self._fold)
+        start, filters = time.monotonic(), Filters(self.history, self._aggregate)
         in_ovs = grouped((flow.in_port for flow in self._in_ovs), self._in_ovs)
         for hook, tables in self._undescribed.items():
             filters.add(hook, tables, in_ovs.get(hook.port, ()))

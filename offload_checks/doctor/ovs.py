@@ -3,7 +3,7 @@
 from shlex import join, quote
 
 from offload_checks.doctor.facts import Facts, Problem, Problems, counted
-from offload_checks.model.flows import headcount
+from offload_checks.model.flows import count_by_key
 
 _RESTART = "restart Open vSwitch, which interrupts traffic"
 _NEARLY_FULL = 0.9
@@ -79,7 +79,7 @@ def stale_ports(facts: Facts) -> Problems:
 
 
 def orphaned_filters(facts: Facts) -> Problems:
-    orphans = headcount(((flow.in_port or "host", flow.egress), flow) for flow in facts.flows if flow.orphaned)
+    orphans = count_by_key(((flow.in_port or "host", flow.egress), flow) for flow in facts.flows if flow.orphaned)
     for (device, egress), count in orphans.items():
         yield Problem(
             device,

@@ -5,7 +5,7 @@ from shlex import quote
 
 from offload_checks.doctor.facts import CannotCheck, Facts, Problem, Problems, counted, listed
 from offload_checks.doctor.software import matches_tunnel_flags
-from offload_checks.model.flows import Flow, headcount
+from offload_checks.model.flows import Flow, count_by_key
 from offload_checks.model.host import DatapathPort, UdpTunnelPort
 
 _GRE = ("gre", "ip6gre")
@@ -127,7 +127,7 @@ def unasked_gre_checksum(facts: Facts) -> Problems:
     if not ports:
         return
     devices = {device.name for device in facts.tunnel_devices if device.type in _GRE}
-    peers = headcount(
+    peers = count_by_key(
         (peer[1], flow)
         for flow in facts.flows
         if flow.actions and "csum" in flow.actions and not flow.orphaned

@@ -42,7 +42,7 @@ class Flow(Struct, frozen=True, gc=False, omit_defaults=True):
     # Packets a second between two samples. None when there was one sample.
     rate: float | None = None
     software_rate: float | None = None
-    count: int = 1  # above one in a Crowd
+    count: int = 1  # above one in an Aggregate
 
     @property
     def software_packets(self) -> int | None:
@@ -54,7 +54,7 @@ class Flow(Struct, frozen=True, gc=False, omit_defaults=True):
         return self.packets if self.place == "software" else None
 
 
-class Crowd(Flow, frozen=True, gc=False):
+class Aggregate(Flow, frozen=True, gc=False):
     """Filters of one port that share a verdict, with their counters added up. Reports count it, and never list it."""
 
     grown: int = 0  # packets since the sample before
@@ -75,8 +75,8 @@ class Verdict(Struct, frozen=True, gc=False):
     cause: Cause | None  # None for a healthy flow, and for one that could be healthy
 
 
-def headcount(keyed: Iterable[tuple[K, Flow]]) -> Counter[K]:
-    """How many flows have each key, with all who are in a crowd."""
+def count_by_key(keyed: Iterable[tuple[K, Flow]]) -> Counter[K]:
+    """How many flows have each key, counting each filter of an aggregate."""
     counts: Counter[K] = Counter()
     for key, flow in keyed:
         counts[key] += flow.count

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from offload_checks.model.flows import Crowd, Flow
+from offload_checks.model.flows import Aggregate, Flow
 from offload_checks.model.sample import Reading, Sample
 
 # Packets that were already queued for the CPU when a filter reached the NIC pass its software copy.
@@ -31,7 +31,7 @@ def by_identity(flows: Iterable[Flow]) -> dict[Identity, Flow]:
 
 def growth(old: Flow | None, new: Flow) -> tuple[int, int]:
     """The packets since `old`, and how many of them show that the flow runs on the CPU."""
-    if isinstance(new, Crowd):
+    if isinstance(new, Aggregate):
         return new.grown, new.grown if new.place == "software" else 0
     packets, in_hardware = new.packets or 0, new.hardware_packets or 0
     if old is not None and (new.bytes or 0) < (old.bytes or 0):

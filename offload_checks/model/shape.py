@@ -29,7 +29,7 @@ TC_ACTIONS = _BARE_ACTIONS - {"pop_eth", "pop_nsh"} | frozenset(
 )
 
 
-@lru_cache(1024)  # many flows share their actions, and on a busy host their match too
+@lru_cache(1024)  # many flows share their actions, and those without addresses their match too
 def skeleton(text: str) -> str:
     return _ID.sub("...", _ADDRESS.sub("=...", text))
 

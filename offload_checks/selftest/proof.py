@@ -70,7 +70,7 @@ def _first_packets(rig: Rig, features: list[Feature], peer_seconds: float, say: 
 
 def _round(rig: Rig, messages: dict[Feature, list[str]]) -> dict[Feature, Row]:
     ports = Ports(rig.subject.sender, rig.subject.receiver)
-    sample = partial(take_sample, all_text=True, fold=False, read_inventory=lambda: rig.inventory)
+    sample = partial(take_sample, all_text=True, aggregate=False, read_inventory=lambda: rig.inventory)
     rig.echo.exchange(list(messages), _WARM_UP)
     before = sample()
     traffic = rig.echo.exchange(list(messages), QUESTIONS)

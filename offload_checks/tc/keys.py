@@ -24,7 +24,7 @@ Keys = Mapping[int, bytes]
 Field = tuple[str, Spelling, int, int | None]  # the name, and the attributes of the value and of its mask
 
 ETH_DST = 4
-# Keys whose values no diagnosis reads: those that `causes.shape.skeleton` takes out.
+# Keys whose values no diagnosis reads: those that `model.shape.skeleton` takes out.
 ADDRESSES = frozenset({6, 10, 12, 14, 16, 18, 19, 20, 21, 23, 26, 27, 29, 31, 33, 41, 42, 57, 59, 63, 65, 77})
 
 _ETH_TYPE, _VLAN_ETH_TYPE, _FLAGS, _ENC_OPTS, _CT_STATE, _MPLS_OPTS, _ENC_FLAGS = 8, 25, 47, 84, 91, 99, 110

@@ -91,8 +91,8 @@ class Host:
         self.requests.append(f"ovs type={types}")
         return iter(self.in_ovs if types == "ovs" else ())
 
-    def sample(self, previous=None, fold=True):
-        sample = scan.take_sample(previous, fold=fold, dated=False, read_inventory=Inventory)
+    def sample(self, previous=None, aggregate=True):
+        sample = scan.take_sample(previous, aggregate=aggregate, dated=False, read_inventory=Inventory)
         return replace(sample, clock=previous.clock + 2 if previous else 0, datapath_clock=None)
 
     def check(self):
@@ -161,7 +161,7 @@ def test_many_small_software_counts_add_up_to_no_leak(host):
     assert causes(host.check()) == {}
 
 
-def test_a_leak_shows_though_its_filter_was_in_a_crowd_before(host):
+def test_a_leak_shows_though_its_filter_was_in_an_aggregate_before(host):
     host.filters = healthy(500)
     before = host.sample()
     host.filters[3] = replace(host.filters[3], software=30)
@@ -228,13 +228,13 @@ def outcome(report):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_folding_changes_nothing_that_a_report_says(host, seed):
+def test_aggregating_changes_nothing_that_a_report_says(host, seed):
     chance = random.Random(seed)
     host.filters = [random_filter(chance, number) for number in range(1, 2500)]
-    first = {fold: host.sample(fold=fold) for fold in (True, False)}
+    first = {aggregate: host.sample(aggregate=aggregate) for aggregate in (True, False)}
     host.filters = [aged(chance, each) for each in host.filters[100:]]
     host.filters += [random_filter(chance, number) for number in range(3000, 3100)]
-    second = {fold: host.sample(first[fold], fold) for fold in (True, False)}
+    second = {aggregate: host.sample(first[aggregate], aggregate) for aggregate in (True, False)}
     assert len(second[True].flows) < len(second[False].flows) == len(host.filters)
     assert outcome(assess(None, first[True])) == outcome(assess(None, first[False]))
     assert outcome(assess(first[True], second[True])) == outcome(assess(first[False], second[False]))

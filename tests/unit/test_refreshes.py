@@ -122,7 +122,7 @@ def test_a_steady_rate_reads_true_whenever_the_refreshes_fall(monkeypatch, inter
 @pytest.mark.parametrize("start", [NOW + tenths / 10 for tenths in range(-10, 15, 2)])
 def test_a_flood_that_has_just_met_a_drop_rule_is_no_finding(monkeypatch, start):
     host = Host(monkeypatch, 1, [DropRule("pf0vf0", 5), DropRule("pf0vf0", 5000, start)])
-    report = watch(1, None, fold=True)
+    report = watch(1, None, aggregate=True)
     assert not report.has_finding
     assert host.clock < NOW + 7
 
@@ -130,7 +130,7 @@ def test_a_flood_that_has_just_met_a_drop_rule_is_no_finding(monkeypatch, start)
 def test_a_young_filters_first_packets_are_no_leak_in_the_totals(monkeypatch):
     Host(monkeypatch, 1, [DropRule("pf0vf0", 5000, NOW, software=60)])
     assert assess(*take_samples(0)).has_finding
-    assert not watch(0, None, fold=True).has_finding
+    assert not watch(0, None, aggregate=True).has_finding
 
 
 def test_an_idle_host_is_not_waited_for(monkeypatch):
