@@ -56,6 +56,7 @@ def command(paths: tuple[str, ...], as_json: bool, show_all: bool, ovs_version: 
     """
     from agent.reports.explain import explain_dumps
     from offload_checks.bundle import is_bundle
+    from offload_checks.causes.messages import recognise
     from offload_checks.dumps.limits import BadDump
     from offload_checks.dumps.saved import read_dump
 
@@ -69,7 +70,7 @@ def command(paths: tuple[str, ...], as_json: bool, show_all: bool, ovs_version: 
 
             return explain_bundle(data, _name(path), as_json)
         try:
-            dumps[_name(path)] = read_dump(data)
+            dumps[_name(path)] = read_dump(data, recognise)
         except BadDump as error:
             raise Failure(Exit.USAGE, f"{_name(path)}: {error}") from error
         del data

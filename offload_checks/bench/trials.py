@@ -8,12 +8,12 @@ from offload_checks.bench.pktgen import Generator, Stream
 from offload_checks.bench.search import Trial
 from offload_checks.collect.sources.kernel import read_cpus
 from offload_checks.model.host import Cpu
+from offload_checks.model.sample import Hook
 from offload_checks.selftest import endpoints
 from offload_checks.selftest.echo import ECHO_PORT, SINK_PORT, Kind
 from offload_checks.selftest.features import NEW_FLOWS, Feature
 from offload_checks.selftest.rig import Rig
 from offload_checks.tc.dump import read_filters
-from offload_checks.tc.hooks import Hook
 from switchdev.errors import HostError
 
 _QUIET_SECONDS = 0.3

@@ -4,9 +4,9 @@ import re
 from collections import defaultdict, deque
 from collections.abc import Sequence
 
-from offload_checks.causes.leak_rules import leaks
 from offload_checks.causes.table import Clue
 from offload_checks.model.flows import Cause, Flow
+from offload_checks.model.rates import leaks
 
 # Packets keep their input port from stage to stage, and hand-written chains reuse numbers across ports.
 Stage = tuple[str | None, int]

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from offload_checks.causes import chains, judge
-from offload_checks.causes.leak_rules import leaks
 from offload_checks.causes.messages import recognise
 from offload_checks.causes.ports import Ports
 from offload_checks.causes.subject import Subject
 from offload_checks.causes.table import Clue
 from offload_checks.model.flows import Cause, Flow, Verdict
 from offload_checks.model.host import HostState
+from offload_checks.model.rates import leaks
 from offload_checks.model.shape import Shape, skeleton
 from ovs_flows.version import parse_ovs_version
 

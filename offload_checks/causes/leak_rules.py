@@ -6,24 +6,10 @@ from offload_checks.causes import path_rules
 from offload_checks.causes.packet_rules import NEW_CONNECTIONS
 from offload_checks.causes.subject import Subject
 from offload_checks.causes.table import Clue
-from offload_checks.model.flows import Flow
 from offload_checks.model.host import Connections
 from offload_checks.model.shape import GRE, ICMP, ICMPV6, SCTP, TCP, UDP
 
-# A flow's first packets pass before the NIC has its rule, so a total must be well above that.
-_FEWEST_PACKETS = 20
-_SMALLEST_SHARE = 0.05
 _NAMES = {ICMP: "icmp", ICMPV6: "icmpv6", SCTP: "sctp", TCP: "tcp", UDP: "udp", GRE: "gre"}
-
-
-def leaks(flow: Flow) -> bool | None:
-    """Whether an `in_hw` flow's packets reach the CPU. None when its counters can't tell."""
-    if flow.software_rate is not None:
-        return flow.software_rate > 0
-    software = flow.software_packets
-    if software is None:
-        return None
-    return software >= max(_FEWEST_PACKETS * flow.count, _SMALLEST_SHARE * (flow.packets or 0))
 
 
 def inevitable(subject: Subject) -> Iterator[Clue]:

@@ -13,8 +13,7 @@ from msgspec.structs import asdict, replace
 
 from offload_checks.model.flows import Aggregate, Flow
 from offload_checks.model.rates import INSTALL_ALLOWANCE, by_identity
-from offload_checks.model.sample import Sample
-from offload_checks.tc.hooks import Hook
+from offload_checks.model.sample import Hook, Sample
 from offload_checks.tc.table import Identity, Table, identity, is_zero
 
 # No report lists more without --all.

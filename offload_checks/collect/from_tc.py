@@ -12,13 +12,12 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from offload_checks.causes.leak_rules import leaks
 from offload_checks.collect.aggregate import History, aggregated, by_software_packets
 from offload_checks.model.flows import Flow
-from offload_checks.model.rates import growth
+from offload_checks.model.rates import growth, leaks
+from offload_checks.model.sample import Hook
 from offload_checks.model.shape import skeleton
 from offload_checks.tc.describe import Describer, Text
-from offload_checks.tc.hooks import Hook
 from offload_checks.tc.table import Table
 from switchdev.errors import HostError
 

@@ -13,10 +13,9 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from offload_checks.model.flows import Flow
 from offload_checks.model.rates import INSTALL_ALLOWANCE, REFRESH_SECONDS
-from offload_checks.model.sample import Reading, Refresh
+from offload_checks.model.sample import Hook, Reading, Refresh
 from offload_checks.tc.batches import rows_of
 from offload_checks.tc.dump import read_filter, read_filters
-from offload_checks.tc.hooks import Hook
 from offload_checks.tc.layout import ACT_KIND, ACT_OPTIONS, FLOWER_ACT, TCA_OPTIONS, TCMSG
 from offload_checks.tc.table import Table
 from switchdev.netlink import attributes, explained

@@ -21,9 +21,9 @@ from offload_checks.collect.sources.udp_tunnels import read_udp_tunnel_ports
 from offload_checks.collect.sources.vswitchd import Vswitchd
 from offload_checks.model.flows import Flow
 from offload_checks.model.host import DatapathPort, HostState, Kernel, Qdisc, Upcalls
-from offload_checks.model.sample import Counters, Reading, Sample, Source
+from offload_checks.model.sample import Counters, Hook, Reading, Sample, Source
 from offload_checks.tc.dump import read_filters, read_qdiscs
-from offload_checks.tc.hooks import Hook, find_hooks
+from offload_checks.tc.hooks import find_hooks
 from offload_checks.tc.table import Table, grouped
 from ovs_flows import appctl
 from ovs_flows.database import read_switch

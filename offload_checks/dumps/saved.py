@@ -1,12 +1,11 @@
 """Read saved dumps as people paste them. Each line's own text decides what it is."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from offload_checks.causes.messages import Message, recognise
 from offload_checks.dumps import context, tc_json, tc_text, text
 from offload_checks.dumps.flower import Record, flower_flow
 from offload_checks.dumps.unwrap import Unwrapper, flow_start
@@ -18,6 +17,9 @@ _OVS_LOG = re.compile(r"\|[0-9]{5,10}\|[\w()-]{1,80}\|[A-Z]{3,4}\|")
 _BEFORE_QUOTED_FLOW = re.compile(r"(?:put\[[a-z\]\[]{1,30}|flow_(?:del|get|dump))(?: \([\w ]{1,40}\))?$")
 _PORT_NUMBER = re.compile(r"(?<![^,])[0-9]+(?![^,])")
 _MOST_MESSAGES = 1000
+
+# Gives None for a line that names no cause, and equal values for lines that repeat one message.
+Recogniser = Callable[[str], Hashable | None]
 
 
 @dataclass
@@ -37,7 +39,8 @@ class Dump:
 
 
 class _Reader:
-    def __init__(self) -> None:
+    def __init__(self, recognise: Recogniser) -> None:
+        self.recognise = recognise
         self.dump = Dump()
         self.unwrapper = Unwrapper()
         self.filter_lines: list[str] = []
@@ -49,7 +52,7 @@ class _Reader:
         self.flows_under_command = False
         self.command = ""  # while it is the line above, and may go on
         self.prose = ""
-        self.messages: dict[Message, str] = {}
+        self.messages: dict[Hashable, str] = {}
 
     def read(self, lines: Iterable[str]) -> Dump:
         for line in lines:
@@ -140,9 +143,9 @@ class _Reader:
         """Take what the line tells, and say whether it was a message."""
         if " " not in line and "=" not in line and not self.prose:
             return False
-        message = recognise(whole := line)
+        message = self.recognise(whole := line)
         if not message and self.prose:
-            message = recognise(whole := f"{self.prose} {line}")
+            message = self.recognise(whole := f"{self.prose} {line}")
         self.prose = "" if message else line[-300:]
         if message and len(self.messages) < _MOST_MESSAGES:
             self.messages.setdefault(message, whole)
@@ -174,9 +177,9 @@ class _Reader:
                 self._add_filter(record)
 
 
-def read_dump(data: bytes) -> Dump:
+def read_dump(data: bytes, recognise: Recogniser) -> Dump:
     """Raises BadDump past a limit."""
-    return _Reader().read(text.lines(data))
+    return _Reader(recognise).read(text.lines(data))
 
 
 def _named(flow: Flow, names: dict[str, str]) -> Flow:

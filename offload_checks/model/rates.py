@@ -1,4 +1,4 @@
-"""Packets a second for each flow, from two samples."""
+"""What a flow's counters say: its packets a second between two samples, and whether any reach the CPU."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
@@ -10,6 +10,9 @@ from offload_checks.model.sample import Reading, Sample
 
 # Packets that were already queued for the CPU when a filter reached the NIC pass its software copy.
 INSTALL_ALLOWANCE = 8
+# A flow's first packets pass before the NIC has its rule, so a total must be well above that.
+_FEWEST_PACKETS = 20
+_SMALLEST_SHARE = 0.05
 REFRESH_SECONDS = 1.0  # how often mlx5 fetches its flow counters from the NIC
 _SAME_REFRESH = 0.05  # seconds
 _WRAP = 1 << 32
@@ -48,6 +51,16 @@ def growth(old: Flow | None, new: Flow) -> tuple[int, int]:
         if not settled or max(new.software_packets or 0, software) <= INSTALL_ALLOWANCE:
             software = 0
     return packets, software
+
+
+def leaks(flow: Flow) -> bool | None:
+    """Whether an `in_hw` flow's packets reach the CPU. None when its counters can't tell."""
+    if flow.software_rate is not None:
+        return flow.software_rate > 0
+    software = flow.software_packets
+    if software is None:
+        return None
+    return software >= max(_FEWEST_PACKETS * flow.count, _SMALLEST_SHARE * (flow.packets or 0))
 
 
 def periods(before: Sample, after: Sample) -> Callable[[Flow], Period]:

@@ -9,7 +9,6 @@ from typing import Literal
 
 from offload_checks.model.flows import Flow
 from offload_checks.model.host import HostState
-from offload_checks.tc.hooks import Hook
 
 # "software" is a tap, a veth or the like; "stacked" is a bond or VLAN device, whose packets its members count.
 Role = Literal["representor", "uplink", "software", "internal", "tunnel", "stacked"]
@@ -38,6 +37,16 @@ class Counters:
     clock: float = 0.0  # monotonic seconds
     ports: dict[str, PortCounters] = field(default_factory=dict)
     spread: float = 0.0  # seconds from reading the first port to reading the last
+
+
+@dataclass(frozen=True)
+class Hook:
+    """Where tc filters hang: a device's ingress or egress, or a block that devices share."""
+
+    port: str  # of the devices that share a block, the one that OVS knows
+    index: int
+    egress: bool = False
+    block: int | None = None
 
 
 @dataclass(frozen=True)

@@ -13,11 +13,11 @@ from operator import is_
 from typing import NamedTuple
 
 from offload_checks.model.flows import Flow, ufid_from_cookie
+from offload_checks.model.sample import Hook
 from offload_checks.model.shape import skeleton
 from offload_checks.tc import actions, dump, keys
 from offload_checks.tc.datagrams import Sorter
 from offload_checks.tc.fields import joined
-from offload_checks.tc.hooks import Hook
 from offload_checks.tc.layout import (
     ACT_COOKIE,
     ACT_KIND,

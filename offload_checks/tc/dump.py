@@ -6,10 +6,11 @@ import struct
 from collections.abc import Iterator
 
 from offload_checks.model.host import Qdisc
+from offload_checks.model.sample import Hook
 from offload_checks.tc import batches, native
 from offload_checks.tc.datagrams import Dump, Sorter
 from offload_checks.tc.flower import HookFilters
-from offload_checks.tc.hooks import Hook, decode_qdiscs
+from offload_checks.tc.hooks import address, decode_qdiscs
 from offload_checks.tc.layout import TCA_CHAIN, TCMSG
 from offload_checks.tc.table import Rows
 from switchdev import netlink
@@ -59,7 +60,7 @@ def decode(dump: Dump, terse: bool) -> Iterator[Rows]:
 
 
 def _chains(hook: Hook) -> list[int]:
-    replies = netlink.replies(netlink.ROUTE, _GETCHAIN, hook.address())
+    replies = netlink.replies(netlink.ROUTE, _GETCHAIN, address(hook))
     return [netlink.number(netlink.attributes(each, TCMSG.size).get(TCA_CHAIN, b"")) for each in replies]
 
 
@@ -73,14 +74,14 @@ def _read_chain(filters: HookFilters, hook: Hook, chain: int, terse: bool) -> No
 
 
 def dump_filters(hook: Hook, chain: int | None = None, *, terse: bool, capacity: int = _CAPACITIES[0]) -> Dump:
-    request = (hook.address() if chain is None else hook.filter_address(chain, 0, 0)) + _TERSE * terse
+    request = address(hook, chain) + _TERSE * terse
     return Dump(netlink.datagrams(netlink.ROUTE, _GETTFILTER, request, capacity=capacity), capacity)
 
 
 def read_filter(hook: Hook, chain: int, priority: int, handle: int, tries: int = 3) -> bytes | None:
     """One filter in full, or None if it has gone. Raises OSError."""
     try:
-        request = hook.filter_address(chain, priority, handle)
+        request = address(hook, chain, priority, handle)
         return next(netlink.replies(netlink.ROUTE, _GETTFILTER, request, dump=False), None)
     except OSError as error:
         if error.errno in (errno.ENOENT, errno.ENODEV):

@@ -5,7 +5,7 @@ from functools import cached_property
 from operator import attrgetter
 
 from offload_checks.model.flows import Flow, Place
-from offload_checks.tc.hooks import Hook
+from offload_checks.model.sample import Hook
 from offload_checks.tc.table import Rows, Table, is_zero, paired
 
 

@@ -2,9 +2,9 @@
 
 import struct
 from collections.abc import Container, Iterable, Mapping
-from dataclasses import dataclass
 
 from offload_checks.model.host import Qdisc
+from offload_checks.model.sample import Hook
 from offload_checks.tc.layout import TCA_CHAIN, TCA_KIND, TCMSG
 from switchdev.netlink import Damaged, attribute, attributes, number
 
@@ -13,21 +13,13 @@ _INGRESS, _EGRESS = 0xFFFFFFF2, 0xFFFFFFF3
 _BLOCK_INDEX = -1  # in place of an interface index, says that the parent is a block
 
 
-@dataclass(frozen=True)
-class Hook:
-    port: str  # of the devices that share a block, the one that OVS knows
-    index: int
-    egress: bool = False
-    block: int | None = None
-
-    def address(self, handle: int = 0, priority: int = 0) -> bytes:
-        """The head of a request for one filter here, or with no arguments for all of them."""
-        if self.block is not None:
-            return TCMSG.pack(0, _BLOCK_INDEX, handle, self.block, priority << 16)
-        return TCMSG.pack(0, self.index, handle, _EGRESS if self.egress else _INGRESS, priority << 16)
-
-    def filter_address(self, chain: int, priority: int, handle: int) -> bytes:
-        return self.address(handle, priority) + attribute(TCA_CHAIN, struct.pack("=I", chain))
+def address(hook: Hook, chain: int | None = None, priority: int = 0, handle: int = 0) -> bytes:
+    """The head of a request for all of a hook's filters, for those of one chain, or for one filter."""
+    index, parent = hook.index, _EGRESS if hook.egress else _INGRESS
+    if hook.block is not None:
+        index, parent = _BLOCK_INDEX, hook.block
+    head = TCMSG.pack(0, index, handle, parent, priority << 16)
+    return head if chain is None else head + attribute(TCA_CHAIN, struct.pack("=I", chain))
 
 
 def decode_qdiscs(messages: Iterable[bytes]) -> dict[int, Qdisc]:

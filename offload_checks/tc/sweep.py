@@ -4,7 +4,7 @@ import errno
 
 from offload_checks.tc.datagrams import Sorter
 from offload_checks.tc.dump import dump_filters, read_filters, read_qdiscs
-from offload_checks.tc.hooks import find_hooks
+from offload_checks.tc.hooks import address, find_hooks
 from offload_checks.tc.layout import TCMSG
 from switchdev import netlink
 from switchdev.errors import HostError
@@ -22,7 +22,7 @@ def delete_ovs_filters(link: Link) -> None:
     try:
         for hook in hooks:
             for flow in read_filters(hook).flows:
-                _delete(_DELTFILTER, hook.filter_address(flow.chain, flow.priority or 0, flow.handle or 0))
+                _delete(_DELTFILTER, address(hook, flow.chain, flow.priority or 0, flow.handle or 0))
         if not any(any(dump_filters(hook, terse=False).through(Sorter())) for hook in hooks):
             _delete(_DELQDISC, TCMSG.pack(0, link.index, 0, _QDISC, 0))
     except OSError as error:

@@ -10,7 +10,7 @@ import sys
 import time
 
 from offload_checks.tc.dump import read_qdiscs
-from offload_checks.tc.hooks import find_hooks
+from offload_checks.tc.hooks import address, find_hooks
 from switchdev import netlink
 
 OUTPUT = "/tmp/timed.out"
@@ -22,7 +22,7 @@ def floor():
     hooks, buffer = find_hooks(*read_qdiscs(), ()), bytearray(1 << 17)
     start = time.monotonic()
     for hook in hooks:
-        request = hook.address() + netlink.attribute(15, struct.pack("=II", 1, 1))
+        request = address(hook) + netlink.attribute(15, struct.pack("=II", 1, 1))
         with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, netlink.ROUTE) as channel:
             channel.send(netlink.HEADER.pack(16 + len(request), 46, 0x301, 1, 0) + request)
             while not buffer.startswith(DONE, channel.recv_into(buffer) - 20):

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 from offload_checks.analysis.summary import cause_lines, flow_json
 from offload_checks.causes.diagnosis import diagnose
+from offload_checks.causes.messages import recognise
 from offload_checks.dumps import limits
 from offload_checks.dumps.datapath import read_flows
 from offload_checks.dumps.limits import BadDump
@@ -31,7 +32,7 @@ SAMPLES = {"verbose": DATAPATH, "plain": PLAIN, "tc": TC, "json": TC_JSON, "pret
 
 
 def read(text):
-    return read_dump(text if isinstance(text, bytes) else text.encode())
+    return read_dump(text if isinstance(text, bytes) else text.encode(), recognise)
 
 
 def flows(*texts):
@@ -254,7 +255,7 @@ def test_limits(monkeypatch, data, words):
 
 def survives(data):
     try:
-        dump = read_dump(data)
+        dump = read(data)
     except BadDump:
         return
     verdicts = diagnose(combine([dump]), None, dump.messages)

@@ -13,10 +13,11 @@ from hypothesis import strategies as st
 
 from offload_checks.causes.diagnosis import diagnose
 from offload_checks.model.host import Qdisc
+from offload_checks.model.sample import Hook
 from offload_checks.tc import dump, native
 from offload_checks.tc.datagrams import Dump
 from offload_checks.tc.flower import HookFilters
-from offload_checks.tc.hooks import Hook, decode_qdiscs, find_hooks
+from offload_checks.tc.hooks import decode_qdiscs, find_hooks
 from switchdev import netlink
 from switchdev.errors import HostError
 from switchdev.netlink import Damaged
