@@ -1,33 +1,17 @@
-"""What is known of particular cards. Everything else in inhw works from what devlink reports."""
+"""Which card a NIC is, and whether bring-up can use it."""
 
+from switchdev.drivers import all_drivers, driver_of
 from switchdev.model import Nic
-
-MELLANOX = 0x15B3
-MODELS = {
-    0x1013: "ConnectX-4",
-    0x1015: "ConnectX-4 Lx",
-    0x1017: "ConnectX-5",
-    0x1019: "ConnectX-5 Ex",
-    0x101B: "ConnectX-6",
-    0x101D: "ConnectX-6 Dx",
-    0x101F: "ConnectX-6 Lx",
-    0x1021: "ConnectX-7",
-    0x1023: "ConnectX-8",
-    0x1025: "ConnectX-9",
-    0xA2D2: "BlueField",
-    0xA2D6: "BlueField-2",
-    0xA2DC: "BlueField-3",
-    0xA2DF: "BlueField-4",
-}
 
 
 def model(nic: Nic) -> str | None:
-    return MODELS.get(nic.device_id) if nic.vendor_id == MELLANOX else None
+    """By its PCI ids, so that a card with no driver bound is known too."""
+    names = (each.models.get(nic.device_id) for each in all_drivers().values() if each.vendor_id == nic.vendor_id)
+    return next(filter(None, names), None)
 
 
 def needs_inline_mode(nic: Nic) -> bool:
-    """These cards match only on the headers that the VF's driver copies into each descriptor."""
-    return model(nic) in ("ConnectX-4", "ConnectX-4 Lx")
+    return model(nic) in driver_of(nic).inline_mode_models
 
 
 def obstacle(nic: Nic) -> str | None:

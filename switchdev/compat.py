@@ -3,8 +3,7 @@
 from pathlib import Path
 
 from switchdev import sysfs
-from switchdev.mlx5 import STEERING
-from switchdev.model import Eswitch, ParamValue
+from switchdev.model import STEERING, Eswitch, ParamValue
 
 FILES = {"mode": "mode", "inline_mode": "inline", "encap_mode": "encap", STEERING: "steering_mode"}
 

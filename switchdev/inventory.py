@@ -6,8 +6,9 @@ from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
-from switchdev import compat, devlink, ethtool, links, mlx5, pci, representors
+from switchdev import compat, devlink, ethtool, links, pci, representors
 from switchdev.devlink import Ports
+from switchdev.drivers import driver_of
 from switchdev.errors import HostError
 from switchdev.model import Eswitch, Inventory, Link, Nic, Queues
 
@@ -15,7 +16,7 @@ T = TypeVar("T")
 
 
 def observe() -> Inventory:
-    functions = map(mlx5.with_driver_facts, pci.read_functions())
+    functions = [driver_of(nic).inspect(nic) for nic in pci.read_functions()]
     all_links, ports = links.read_links(), devlink.read_ports()
     nics = _with_params([_complete(nic, all_links, ports.get(nic.pci, Ports(None, {}))) for nic in functions])
     features = {
@@ -59,8 +60,8 @@ def _with_params(nics: list[Nic]) -> list[Nic]:
     try:
         params, error = devlink.read_params(), None
     except HostError as failure:
-        ours = (nic.pci for nic in nics if nic.may_have_eswitch)
-        params = {address: devlink.read_named_params(address, mlx5.RUNTIME_PARAMS) for address in ours}
+        ours = (nic for nic in nics if nic.may_have_eswitch)
+        params = {nic.pci: devlink.read_named_params(nic.pci, driver_of(nic).runtime_params) for nic in ours}
         error = str(failure)
     return [replace(nic, params=nic.params | params.get(nic.pci, {}), params_error=error) for nic in nics]
 

@@ -5,11 +5,27 @@ Support bundles store these, so a new field needs a default and an old one keeps
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal
+from typing import Literal, NamedTuple
 
 ParamValue = bool | int | str
 # "unsupported": the feature is fixed off, as in a driver built without tc offload.
 TcOffload = Literal["on", "off", "unsupported"]
+# Devlink parameters that bring-up treats specially, on any driver that has them.
+STEERING, MULTIPORT = "flow_steering_mode", "esw_multiport"
+
+
+class LinkStatistics(NamedTuple):
+    rx_packets: int = 0
+    tx_packets: int = 0
+    rx_bytes: int = 0
+    tx_bytes: int = 0
+    tx_errors: int = 0
+    tx_dropped: int = 0
+    rx_missed: int = 0
+
+    def reversed(self) -> "LinkStatistics":
+        """The same traffic as the other end of the link counts it."""
+        return LinkStatistics(self.tx_packets, self.rx_packets, self.tx_bytes, self.rx_bytes)
 
 
 @dataclass(frozen=True)

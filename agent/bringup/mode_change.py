@@ -6,8 +6,7 @@ from dataclasses import replace
 from agent.bringup.observe import Observed
 from agent.bringup.settings import QUEUE_FIELDS, REPRESENTOR, UPLINK, Kind, State, nic_of
 from store.journal import Change, Journal, Key, Value
-from switchdev.mlx5 import MULTIPORT
-from switchdev.model import Nic
+from switchdev.model import MULTIPORT, Nic
 
 # Marks a journal entry whose original is to be put back at once, and not by a reset.
 KEPT = "kept"

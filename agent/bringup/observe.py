@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from offload_checks.collect.sources.kernel import read_kernel
-from offload_checks.drivers import with_build_limits
+from offload_checks.model.host import with_build_limits
 from ovs_flows import appctl, database, service
 from ovs_flows.model import Switch
 from store import journal

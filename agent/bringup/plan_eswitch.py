@@ -13,8 +13,8 @@ from agent.bringup.draft import Draft
 from agent.bringup.mode_change import is_lost_with_mode, promised, values_to_keep
 from agent.bringup.settings import UPLINK, Kind
 from store.journal import Key, Value
-from switchdev.mlx5 import LEGACY_ONLY_PARAMS, MULTIPORT, STEERING
-from switchdev.model import Nic
+from switchdev.drivers import driver_of
+from switchdev.model import MULTIPORT, STEERING, Nic
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,8 @@ def _mode_changes(draft: Draft, nic: Nic) -> tuple[bool, bool]:
     mode = Key(Kind.ESWITCH_MODE, nic.pci)
     ends_in_switchdev = draft.wanted.get(mode, draft.value(mode)) == "switchdev"
     # In switchdev mode mlx5 accepts a new encap mode, but then loses its slow-path table if any port is up.
-    need_legacy = [Key(Kind.ENCAP_MODE, nic.pci), *(Key(Kind.PARAM, nic.pci, item=name) for name in LEGACY_ONLY_PARAMS)]
+    params = driver_of(nic).legacy_only_params
+    need_legacy = [Key(Kind.ENCAP_MODE, nic.pci), *(Key(Kind.PARAM, nic.pci, item=name) for name in params)]
     # Such a driver would leave switchdev mode by itself, on the way through zero VFs.
     need_legacy += [Key(Kind.VF_COUNT, nic.pci)] if nic.eswitch_needs_vfs else []
     to_legacy = nic.switchdev and (not ends_in_switchdev or any(map(draft.differs, need_legacy)))

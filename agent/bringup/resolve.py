@@ -10,8 +10,7 @@ from store.config.values import OFFLOADED_BOND_MODES, PCI_ADDRESS, suggest
 from store.errors import ConfigError
 from switchdev import cards
 from switchdev.errors import HostError
-from switchdev.mlx5 import MULTIPORT, STEERING
-from switchdev.model import Nic
+from switchdev.model import MULTIPORT, STEERING, Nic
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from agent.bringup.observe import Observed
 from agent.bringup.settings import ABSENT, REPRESENTOR, UPLINK, Kind, State, link_of
 from ovs_flows.changes import PortSpec
 from store.journal import Key
-from switchdev.mlx5 import STEERING
+from switchdev.model import STEERING
 
 KEPT = {Kind.RX_RING: "RX ring size", Kind.TX_RING: "TX ring size", Kind.CHANNELS: "number of channels"}
 

@@ -10,8 +10,7 @@ from agent.bringup.observe import Observed
 from agent.bringup.settings import ABSENT, REPRESENTOR, UPLINK, VF_NETDEV, WAITS, Kind, State, current, link_of, nic_of
 from agent.bringup.steps import Step, target_of
 from store.journal import Change, Journal, Key, Value
-from switchdev.mlx5 import MULTIPORT
-from switchdev.model import Nic
+from switchdev.model import MULTIPORT, Nic
 from switchdev.usage import routable_addresses
 
 # Bridges and ports carry our mark instead. A VF's driver follows from other settings.

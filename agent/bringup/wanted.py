@@ -10,8 +10,7 @@ from agent.bringup.settings import REPRESENTOR, UPLINK, VF_NETDEV, Kind, current
 from store.config import BondConfig, NicConfig
 from store.journal import Key, Value
 from switchdev import cards
-from switchdev.mlx5 import STEERING
-from switchdev.model import Nic
+from switchdev.model import STEERING, Nic
 
 Wanted = dict[Key, Value]
 Setting = tuple[Key, Value]

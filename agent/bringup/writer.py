@@ -15,7 +15,8 @@ from ovs_flows.changes import BridgeSpec, Changes, PortSpec
 from ovs_flows.model import DATAPATH
 from store import journal
 from store.journal import Journal, Key
-from switchdev import eswitch, ethtool, inventory, links, mlx5, pci, udev
+from switchdev import eswitch, ethtool, inventory, links, pci, udev
+from switchdev.drivers import driver_of
 from switchdev.errors import HostError
 from switchdev.model import Link, Nic
 
@@ -82,7 +83,7 @@ class Machine:
             case Kind.TC_SWEEP:
                 _sweep(host, key.item or "")
             case Kind.LAG_WAIT if _needed(nic_of(host, key)).lag_state == "unsupported":
-                raise HostError(mlx5.NO_LAG.rstrip("."), errno.EOPNOTSUPP)
+                raise HostError(driver_of(nic_of(host, key)).no_lag.rstrip("."), errno.EOPNOTSUPP)
             case Kind.BOND_WAIT | Kind.LAG_WAIT:
                 pass
             case Kind.BOND if value:

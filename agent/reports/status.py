@@ -7,8 +7,7 @@ from agent.console.layout import paragraphs, table
 from ovs_flows.changes import is_ours
 from ovs_flows.model import TUNNEL_TYPES, Switch
 from switchdev import cards
-from switchdev.mlx5 import STEERING
-from switchdev.model import Inventory, Nic, Vf
+from switchdev.model import STEERING, Inventory, Nic, Vf
 
 Document = dict[str, Any]
 LAG_WORDS = {"active": "LAG active", "roce": "LAG for RoCE only"}

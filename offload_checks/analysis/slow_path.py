@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from offload_checks.analysis.accounting import port_growth
 from offload_checks.model.sample import PortCounters, Sample
-from switchdev import mlx5
+from switchdev.drivers import driver_of
 from switchdev.model import Nic
 
 ID = "slow-path-broken"
@@ -25,7 +25,7 @@ class Broken(NamedTuple):
 
 def is_at_risk(nic: Nic) -> bool:
     """Whether this eswitch can be in that state at all."""
-    return nic.switchdev and nic.driver == mlx5.DRIVER
+    return nic.switchdev and driver_of(nic).can_lose_slow_path
 
 
 def broken_slow_paths(before: Sample | None, after: Sample) -> Iterator[Broken]:

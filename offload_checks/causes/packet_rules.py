@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from offload_checks.causes.subject import Subject
 from offload_checks.causes.table import Clue
-from offload_checks.drivers import is_in_box_mlx5
+from switchdev.drivers import driver_of
 
 _CONNTRACK_KEYS = frozenset({"ct_state", "ct_zone", "ct_mark", "ct_label"})
 NEW_CONNECTIONS, _MORE_STATES = (6, 3, 0), (5, 13, 0)
@@ -31,9 +31,9 @@ def refusals(subject: Subject) -> Iterator[Clue]:
 def _conntrack(subject: Subject) -> Iterator[Clue]:
     shape, kernel = subject.shape, subject.host.kernel
     used = sorted(shape.keys & _CONNTRACK_KEYS | shape.names & {"ct", "ct_clear"})
-    described = kernel.options is not None and subject.nic and is_in_box_mlx5(kernel, subject.nic)
-    if used and described and "MLX5_TC_CT" not in (kernel.options or ()):
-        yield Clue("ct-unavailable", f"{used[0]}, and the kernel lacks CONFIG_MLX5_TC_CT")
+    option = driver_of(subject.nic).conntrack_option
+    if used and subject.nic and kernel.lacks(subject.nic, option):
+        yield Clue("ct-unavailable", f"{used[0]}, and the kernel lacks CONFIG_{option}")
     if states := sorted(shape.ct_state & {"+rel", "+inv"}):
         yield Clue("ct-state", f"ct_state({''.join(states)})")
     if "+new" in shape.ct_state and subject.driver_may_predate(NEW_CONNECTIONS):

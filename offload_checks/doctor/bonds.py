@@ -1,7 +1,7 @@
 """Checks of a bond of the card's ports, which the NIC must mirror as a hardware LAG."""
 
 from offload_checks.doctor.facts import CannotCheck, Facts, Problem, Problems, listed
-from switchdev.mlx5 import NO_LAG
+from switchdev.drivers import driver_of
 from switchdev.model import Link, Nic
 
 _OFFLOADABLE = ("active-backup", "balance-xor", "802.3ad")
@@ -33,7 +33,7 @@ def lag_inactive(facts: Facts) -> Problems:
         states = {nic.pci: nic.lag_state for nic in nics if nic.lag_state not in (None, "active")}
         if "unsupported" in states.values():
             evidence = "the driver has no LAG for this card, so a VF's traffic can use only its own port"
-            yield Problem(bond.name, evidence, f"The cause is that {NO_LAG}")
+            yield Problem(bond.name, evidence, f"The cause is that {driver_of(nics[0]).no_lag}")
         elif inactive := [f"{'for RoCE only' if state == 'roce' else state} on {pci}" for pci, state in states.items()]:
             yield Problem(
                 bond.name,

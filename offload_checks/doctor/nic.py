@@ -4,7 +4,7 @@ import re
 
 from offload_checks.analysis.slow_path import broken_slow_paths, is_at_risk
 from offload_checks.doctor.facts import CannotCheck, Facts, Problem, Problems
-from offload_checks.drivers import is_in_box_mlx5, with_build_limits
+from offload_checks.model.host import with_build_limits
 from switchdev.model import Nic
 
 _APPLY = "Run `inhw plan`, then `inhw apply`"
@@ -127,7 +127,7 @@ def driver_without_offload(facts: Facts) -> Problems:
     kernel = facts.host.kernel
     limited = {nic.pci for nic in with_build_limits(facts.inventory, kernel).nics if nic.tc_offload == "unsupported"}
     for nic in (nic for nic in facts.nics if nic.may_have_eswitch):
-        if is_in_box_mlx5(kernel, nic) and "MLX5_CLS_ACT" not in facts.kernel_options:
+        if kernel.built(nic) and "MLX5_CLS_ACT" not in facts.kernel_options:
             yield Problem(
                 nic.pci,
                 f"mlx5_core in Linux {kernel.release} was built without CONFIG_MLX5_CLS_ACT",
@@ -143,7 +143,7 @@ def driver_without_offload(facts: Facts) -> Problems:
 
 def driver_without_conntrack(facts: Facts) -> Problems:
     for nic in facts.nics:
-        options = facts.kernel_options if is_in_box_mlx5(facts.host.kernel, nic) else {}
+        options = facts.kernel_options if facts.host.kernel.built(nic) else {}
         if "MLX5_CLS_ACT" in options and "MLX5_TC_CT" not in options:
             yield Problem(
                 nic.pci,

@@ -4,11 +4,13 @@ Support bundles store these, so a new field needs a default and an old one keeps
 None always means "could not be read" or "the driver doesn't tell", never "absent".
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+from offload_checks.model.versions import parse_version
 from ovs_flows.model import Switch
-from switchdev.model import Inventory, Route
+from switchdev.drivers import driver_of
+from switchdev.model import Inventory, Nic, Route
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,26 @@ class Kernel:
     out_of_tree: tuple[str, ...] = ()  # loaded modules that did not come with the kernel
     command_line: str = ""
     tc_modules: tuple[str, ...] | None = None  # the classifiers and actions that are loaded as modules
+
+    def built(self, nic: Nic) -> bool:
+        """Whether its options describe this NIC's driver. Before Linux 5.8, tc offload had no option of its own."""
+        recent = (parse_version(self.release) or (0,)) >= (5, 8)
+        return recent and driver_of(nic).offload_option is not None and nic.driver not in self.out_of_tree
+
+    def lacks(self, nic: Nic, option: str | None) -> bool:
+        """Whether this NIC's driver is known to have been built without one of its options."""
+        return option is not None and self.options is not None and self.built(nic) and option not in self.options
+
+
+def with_build_limits(inventory: Inventory, kernel: Kernel) -> Inventory:
+    """Mark the NICs whose driver has no tc offload. An uplink may offer hw-tc-offload all the same, for QoS."""
+
+    def is_without(nic: Nic) -> bool:
+        fixed_off = any(inventory.tc_offload.get(vf.representor or "") == "unsupported" for vf in nic.vfs)
+        return fixed_off or kernel.lacks(nic, driver_of(nic).offload_option)
+
+    nics = (replace(nic, tc_offload="unsupported") if is_without(nic) else nic for nic in inventory.nics)
+    return replace(inventory, nics=tuple(nics))
 
 
 @dataclass(frozen=True)

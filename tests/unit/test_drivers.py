@@ -8,13 +8,13 @@ import pytest
 
 from agent.bringup.observe import Observed
 from agent.bringup.planner import plan
-from offload_checks.drivers import with_build_limits
-from offload_checks.model.host import Kernel
+from offload_checks.model.host import Kernel, with_build_limits
 from store.config import parse
 from store.errors import ConfigError
 from store.journal import Journal
-from switchdev import cards, eswitch, ethtool, inventory, links, mlx5, pci, representors, sysfs, usage
+from switchdev import cards, eswitch, ethtool, inventory, links, pci, representors, sysfs, usage
 from switchdev.devlink import Ports
+from switchdev.drivers import mlx5
 from switchdev.errors import HostError
 from switchdev.model import Eswitch, Link, Queues
 

@@ -1,0 +1,47 @@
+"""What inhw assumes of a driver that it doesn't know. A driver's own file overrides what differs."""
+
+import os
+import re
+from collections.abc import Mapping
+
+from switchdev.model import LinkStatistics, Nic
+
+# A port's totals, and the part of them that crossed the CPU. In both, rx is what enters the switch.
+Counts = tuple[LinkStatistics | None, LinkStatistics | None]
+
+
+class Driver:
+    name: str | None = None  # as `ethtool -i` gives it
+    vendor_id = 0
+    models: Mapping[int, str] = {}  # by PCI device id
+
+    # By default, bring-up unbinds the VFs, sets the encap mode and their number, and then enters switchdev mode.
+    mode_change_needs_no_vfs = False
+    legacy_only_params: tuple[str, ...] = ()
+    runtime_params: tuple[str, ...] = ()  # asked for by name when the kernel fails to list them
+    inline_mode_models: tuple[str, ...] = ()  # these match only on the headers that a VF copies into each descriptor
+    sriov_setting = "SR-IOV and the number of VFs"  # where the card's firmware has them
+    no_lag = "the card's firmware offers no LAG. Do without the bond."
+
+    offload_option: str | None = None  # the kernel options without which it has no tc offload, or none of conntrack
+    conntrack_option: str | None = None
+    follows_flow_rules = False  # whether the rules in offload_checks/causes were read from this driver's source
+    can_lose_slow_path = False  # see offload_checks/analysis/slow_path.py
+    counts_flows = True  # whether it tells tc how many packets each offloaded filter took
+
+    def inspect(self, nic: Nic) -> Nic:
+        """Fill in what only this driver's own files, or its age, can tell."""
+        return nic
+
+    def count(
+        self, uplink: bool, link: LinkStatistics, cpu_hit: LinkStatistics | None, ethtool: Mapping[str, int]
+    ) -> Counts:
+        """Interpret the counters of an uplink or a representor. What is None is worked out from the port's flows."""
+        return None, None
+
+
+def running_linux() -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
+
+
+DRIVER = Driver()
