@@ -121,13 +121,14 @@ def port_growth(before: Counters | None, after: Counters) -> dict[str, PortCount
 
 def _since(old: PortCounters | None, new: PortCounters) -> PortCounters:
     """Nothing, where there is no baseline: the port is new to us, was made again, or had its counters reset."""
-    nothing = PortCounters(new.role, new.index)
+    traits = {name: value for name, value in vars(new).items() if name in ("role", "index") or isinstance(value, bool)}
+    nothing = PortCounters(**traits)
     if old is None or old.index != new.index:
         return nothing
     grown = {}
     for name, now in vars(new).items():
         then = getattr(old, name)
-        if name in ("role", "index") or (now is None and then is None):
+        if name in traits or (now is None and then is None):
             continue
         if now is None or then is None or now < then:
             return nothing
