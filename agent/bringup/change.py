@@ -6,9 +6,10 @@ from collections.abc import Iterator, Sequence
 
 from agent.bringup import guard
 from agent.bringup.converge import Outcome, converge
-from agent.bringup.observe import Observed, observe_host
+from agent.bringup.observe import Observed
 from agent.bringup.planner import Plan, draw_up
-from agent.bringup.steps import Step, step_json
+from agent.bringup.steps import Step
+from agent.bringup.summary import summarise
 from agent.bringup.writer import Machine
 from agent.console.exits import Exit
 from agent.console.terminal import complain, show, show_json
@@ -21,7 +22,7 @@ NOTHING_TO_DO = "Nothing to do."
 
 
 def show_plan(config: Config, *, early: bool = False, resetting: bool = False, as_json: bool) -> Exit:
-    host = observe_host(with_switch=not early)
+    host = Machine().observe(with_switch=not early)
     steps = _draw_up(config, host, resetting).steps
     objections = guard.objections(steps, host)
     if as_json:
@@ -32,8 +33,8 @@ def show_plan(config: Config, *, early: bool = False, resetting: bool = False, a
 
 
 def plan_lines(steps: Sequence[Step], objections: Sequence[str]) -> Iterator[str]:
-    for number, step in enumerate(steps, 1):
-        yield f"{number:3}. {step.description}{'  [interrupts traffic]' if step.disruptive else ''}"
+    for number, (text, disruptive) in enumerate(summarise(steps), 1):
+        yield f"{number:3}. {text}{'  [interrupts traffic]' if disruptive else ''}"
     if not steps:
         yield NOTHING_TO_DO
     if objections:
@@ -43,18 +44,19 @@ def plan_lines(steps: Sequence[Step], objections: Sequence[str]) -> Iterator[str
 
 
 def change(config: Config, *, early: bool = False, resetting: bool = False, force: bool, as_json: bool) -> Exit:
-    def announce(step: Step) -> None:
+    def announce(steps: Sequence[Step]) -> None:
         with contextlib.suppress(OSError):
-            show([] if as_json else [f"done: {step.description}"])
+            show([] if as_json else [f"done: {text}" for text, _ in summarise(steps)])
 
     # A step can cut the very connection that the operator is logged in over. That must not stop the run half-way.
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with change_lock(LOCK_WAIT_SECONDS, lambda holder: complain(f"waiting for {holder} to finish")):
-        host = observe_host(with_switch=not early)
+        machine = Machine()
+        host = machine.observe(with_switch=not early)
         plan = _draw_up(config, host, resetting)
         refusals = [] if force else guard.objections(plan.steps, host)
-        outcome = Outcome(left=plan.steps) if refusals else converge(config, host, plan, Machine(), announce)
+        outcome = Outcome(left=plan.steps) if refusals else converge(config, host, plan, machine, announce)
     if as_json:
         show_json(_outcome_json(outcome, refusals))
     elif not plan.steps:
@@ -78,12 +80,16 @@ def _trouble(outcome: Outcome, refusals: Sequence[str]) -> Iterator[str]:
         yield "refused, and nothing was changed. Free or move what is named above, or cut its traffic with --force."
         return
     yield from (f"passed over: {text}" for text in outcome.passed_over)
-    yield from (f"still to do: {step.description}" for step in outcome.left)
+    yield from (f"still to do: {text}" for text, _ in summarise(outcome.left))
     if outcome.error:
         yield f"failed: {outcome.error}"
-        yield from (f"restored: {step.description}" for step in outcome.restored)
+        yield from (f"restored: {text}" for text, _ in summarise(outcome.restored))
         yield from (f"NOT restored: {text}" for text in outcome.not_restored)
         yield "rolled back in part." if outcome.not_restored else "rolled back: the host is as it was."
+
+
+def step_json(step: Step) -> dict[str, object]:
+    return {"kind": step.kind, "target": step.target, "description": step.description, "disruptive": step.disruptive}
 
 
 def _outcome_json(outcome: Outcome, refusals: Sequence[str]) -> dict[str, object]:

@@ -1,15 +1,14 @@
 """One whole change to the host: plan it, take the steps, and roll them back if one fails."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from agent.bringup.executor import FAULTS, Run, StepFailed
-from agent.bringup.mode_change import without_promises
+from agent.bringup.draft import configured
+from agent.bringup.executor import FAULTS, OnDone, Run, StepFailed
+from agent.bringup.mode_change import without_pending
 from agent.bringup.observe import Observed
 from agent.bringup.planner import Plan, draw_up
-from agent.bringup.resolve import fit
+from agent.bringup.resolve import resolve
 from agent.bringup.steps import Step
-from agent.bringup.wanted import configured
 from agent.bringup.writer import Machine
 from store.config import Config
 from store.errors import ConfigError
@@ -25,7 +24,7 @@ class Outcome:
     not_restored: list[str] = field(default_factory=list)
 
 
-def converge(config: Config, host: Observed, plan: Plan, machine: Machine, on_done: Callable[[Step], None]) -> Outcome:
+def converge(config: Config, host: Observed, plan: Plan, machine: Machine, on_done: OnDone) -> Outcome:
     """Take the plan's steps. The caller holds the change lock."""
     run, whole = Run(host, machine, on_done), host.switch is not None
     try:
@@ -33,7 +32,7 @@ def converge(config: Config, host: Observed, plan: Plan, machine: Machine, on_do
         run.perform(plan.nics)
         if whole:
             run.perform(draw_up(config, run.look(whole)).rest if plan.nics else plan.rest)
-        run.record(without_promises(run.host.journal))
+        run.record(without_pending(run.host.journal))
         run.perform(plan.vfs)
         left = draw_up(config, run.look(whole)).steps if plan.steps else []
         if whole:
@@ -46,7 +45,7 @@ def converge(config: Config, host: Observed, plan: Plan, machine: Machine, on_do
 
 def _begin(run: Run, config: Config) -> None:
     journal = run.host.journal
-    names = {wanted.device: nic.pci for wanted, nic in fit(config, run.host).nics if wanted.device != nic.pci}
+    names = {wanted.device: nic.pci for wanted, nic in resolve(config, run.host).nics if wanted.device != nic.pci}
     run.record(replace(journal, aliases=journal.aliases | names, applied=journal.applied and not config.is_empty))
 
 
@@ -54,7 +53,7 @@ def _finish(run: Run, config: Config, matches: bool) -> None:
     """Once the host matches, what the config doesn't name has been restored, and can be forgotten."""
     journal = replace(run.host.journal, applied=not config.is_empty)
     if matches:
-        kept, named = configured(fit(config, run.host)), {nic.device for nic in config.nics}
+        kept, named = configured(resolve(config, run.host)), {nic.device for nic in config.nics}
         changes = tuple(change for change in journal.changes if change.key in kept)
         journal = replace(
             journal, changes=changes, aliases={n: pci for n, pci in journal.aliases.items() if n in named}

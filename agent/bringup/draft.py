@@ -4,12 +4,19 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from agent.bringup.observe import Observed
-from agent.bringup.settings import ABSENT, Kind, State, current
-from agent.bringup.steps import Step, target_of
-from agent.bringup.wanted import Wanted
+from agent.bringup.observe import Observed, target_of
+from agent.bringup.resolve import Resolved
+from agent.bringup.settings import all_settings, current, setting_of
+from agent.bringup.steps import ABSENT, Kind, State, Step
 from store.journal import Key, Value
 from switchdev.model import Nic
+
+Wanted = dict[Key, Value]
+
+
+def configured(config: Resolved) -> Wanted:
+    """The value that the config gives each setting."""
+    return {key: value for setting in all_settings().values() for key, value in setting.wanted(config)}
 
 
 class Draft:
@@ -40,7 +47,7 @@ class Draft:
     def differs(self, key: Key) -> bool:
         return key in self.wanted and self.wanted[key] != self.value(key)
 
-    def each(self, kind: Kind, nics: Sequence[Nic] | None = None) -> Iterator[tuple[Key, Value]]:
+    def each(self, kind: str, nics: Sequence[Nic] | None = None) -> Iterator[tuple[Key, Value]]:
         """The wanted settings of one kind: all, or those of some NICs."""
         for key, value in self.wanted.items():
             if key.kind == kind and (nics is None or any(nic.pci == key.pci for nic in nics)):
@@ -48,12 +55,16 @@ class Draft:
 
     def set(self, key: Key, after: State, **traits: Any) -> bool:
         """Add a step unless the setting will have that value anyway. `traits` are Step's optional fields."""
-        step = Step(key, target_of(self.host, key), self.value(key), after, **traits)
+        step = Step(key, target_of(self.host, key), self.value(key), after, setting_of(key.kind).describe, **traits)
         if step.is_met_by(step.before):
             return False
         self._steps.append(step)
         self._forecast[key] = after
         return True
+
+    def set_on_link(self, key: Key, after: State) -> None:
+        """Add a step for a setting that has a stage."""
+        self.set(key, after, disruptive=setting_of(key.kind).interrupts and self.sibling(key, Kind.LINK_UP) is True)
 
     def take(self) -> list[Step]:
         """The steps added since the last call."""

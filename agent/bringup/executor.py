@@ -6,12 +6,11 @@ from dataclasses import replace
 from functools import partial
 from itertools import groupby
 
-from agent.bringup.observe import Observed
-from agent.bringup.settings import ABSENT, CHORES, DATABASE_KINDS, ESWITCH_FIELDS, WAITS, Kind, current, nic_of
-from agent.bringup.steps import Step, target_of
-from agent.bringup.undo import collateral, inverse, journal_before
+from agent.bringup.observe import Observed, nic_of, target_of
+from agent.bringup.settings import current, setting_of
+from agent.bringup.steps import ABSENT, DATABASE_KINDS, FOLLOW_UPS, WAITS, Kind, Step
+from agent.bringup.undo import inverse, journal_before, side_effects_undone
 from agent.bringup.writer import Machine
-from ovs_flows.changes import PortSpec
 from ovs_flows.errors import OvsError
 from store.errors import StoreError
 from store.journal import Journal
@@ -22,8 +21,10 @@ FAULTS = (HostError, OvsError, StoreError)
 CANNOT = (errno.EOPNOTSUPP, errno.EINVAL, errno.ETIMEDOUT)  # what an optional step may fail with
 POLL_SECONDS = 0.2
 APPEAR_SECONDS = 30
-READ_BACK_SECONDS: dict[str, float] = {Kind.VF_COUNT: 120, Kind.VF_DRIVER: 30, Kind.BOND_WAIT: 60, Kind.LAG_WAIT: 20}
-USUAL_READ_BACK_SECONDS = 2
+ESWITCH_APPEAR_SECONDS = 2
+ESWITCH_KINDS = (Kind.ESWITCH_MODE, Kind.ENCAP_MODE, Kind.INLINE_MODE)
+
+OnDone = Callable[[Sequence[Step]], None]
 
 
 class StepFailed(Exception):
@@ -35,7 +36,7 @@ class StepFailed(Exception):
 class Run:
     """Steps of one kind are taken together and read back once, so that many VFs cost few looks at the host."""
 
-    def __init__(self, host: Observed, machine: Machine, on_done: Callable[[Step], None] = lambda _: None) -> None:
+    def __init__(self, host: Observed, machine: Machine, on_done: OnDone = lambda _: None) -> None:
         self.host = host
         self.done: list[Step] = []
         self.passed_over: list[StepFailed] = []
@@ -47,9 +48,9 @@ class Run:
         for batch in _batches(steps):
             try:
                 if batch[0].kind in DATABASE_KINDS:
-                    self._owe([step for step in steps if step.kind in CHORES])
-                if batch[0].kind in CHORES:
-                    self._chore(batch[0])
+                    self._note_due([step for step in steps if step.kind in FOLLOW_UPS])
+                if batch[0].kind in FOLLOW_UPS:
+                    self._follow_up(batch[0])
                 else:
                     self._take(batch)
             except StepFailed as failure:
@@ -61,7 +62,7 @@ class Run:
 
     def look(self, with_switch: bool) -> Observed:
         seen = self._machine.observe(with_switch)
-        self.host = seen if with_switch else replace(self.host, inventory=seen.inventory)
+        self.host = seen if with_switch else replace(self.host, inventory=seen.inventory, readings=seen.readings)
         return self.host
 
     def record(self, journal: Journal) -> None:
@@ -94,18 +95,15 @@ class Run:
     def _take(self, batch: list[Step]) -> None:
         if batch[0].kind == Kind.LAG_WAIT:
             self._machine.allow_for_lag(self.host, batch[0].key)
-        self._await(
-            batch, USUAL_READ_BACK_SECONDS if batch[0].kind in ESWITCH_FIELDS else APPEAR_SECONDS, self._absence
-        )
-        for step in self._write(batch, undoing=False):
-            self.done.append(step)
-            self._on_done(step)
+        self._await(batch, ESWITCH_APPEAR_SECONDS if batch[0].kind in ESWITCH_KINDS else APPEAR_SECONDS, self._absence)
+        self.done += (taken := self._write(batch, undoing=False))
+        self._on_done(taken)
 
     def _absence(self, step: Step) -> str | None:
         if current(self.host, step.key) is not ABSENT:
             return None
         # An eswitch that might have been hidden is known not to exist only now that there are VFs.
-        nic = nic_of(self.host, step.key) if step.kind in ESWITCH_FIELDS else None
+        nic = nic_of(self.host, step.key) if step.kind in ESWITCH_KINDS else None
         return (nic and (nic.eswitch_error or cards.obstacle(nic))) or "its device did not appear"
 
     def _write(self, batch: list[Step], undoing: bool) -> list[Step]:
@@ -117,7 +115,7 @@ class Run:
         if not undoing:
             self.record(journal_before(self.host, needed))
             self._undo += [
-                *collateral(self.host, needed),
+                *side_effects_undone(self.host, needed),
                 *(inverse(step) for step in needed if step.kind not in WAITS and not step.keeps),
             ]
         if needed[0].kind in DATABASE_KINDS:
@@ -128,7 +126,7 @@ class Run:
             for step in needed:
                 self._write_one(step)
         self.look(needed[0].kind in DATABASE_KINDS)
-        self._await(needed, READ_BACK_SECONDS.get(needed[0].kind, USUAL_READ_BACK_SECONDS), self._fault)
+        self._await(needed, setting_of(needed[0].kind).read_back_seconds, self._fault)
         return needed
 
     def _write_one(self, step: Step) -> None:
@@ -143,14 +141,7 @@ class Run:
             if step.kind in WAITS:
                 return "it did not happen in time. See: dmesg"
             return f"it reads back as {'missing' if value is ABSENT else value}. See: dmesg"
-        # A stale port that is put back is as broken as it was.
-        if (
-            isinstance(value, PortSpec)
-            and self.host.switch
-            and (value.type or step.key.name in self.host.inventory.link)
-        ):
-            return self.host.switch.interface[step.key.name or ""][2].error
-        return None
+        return setting_of(step.kind).verify(self.host, step)
 
     def _await(self, steps: list[Step], seconds: float, fault: Callable[[Step], str | None]) -> None:
         deadline = self._machine.clock() + seconds
@@ -160,19 +151,19 @@ class Run:
             self._machine.sleep(POLL_SECONDS)
             self.look(steps[0].kind in DATABASE_KINDS)
 
-    def _owe(self, chores: list[Step]) -> None:
+    def _note_due(self, follow_ups: list[Step]) -> None:
         """Note before a transaction what must follow it, for the next run to do if this one dies."""
-        kinds, journal = {step.kind for step in chores}, self.host.journal
+        kinds, journal = {step.kind for step in follow_ups}, self.host.journal
         self.record(
             replace(
                 journal,
                 restart_pid=self.host.vswitchd_pid if Kind.OVS_RESTART in kinds else journal.restart_pid,
                 purge_owed=journal.purge_owed or Kind.OVS_PURGE in kinds,
-                sweep=tuple(sorted({*journal.sweep, *(step.key.item for step in chores if step.key.item)})),
+                sweep=tuple(sorted({*journal.sweep, *(step.key.item for step in follow_ups if step.key.item)})),
             )
         )
 
-    def _chore(self, step: Step) -> None:
+    def _follow_up(self, step: Step) -> None:
         pid = self.host.vswitchd_pid
         self._machine.write(self.host, step.key, step.after)
         journal = self.host.journal
@@ -185,7 +176,7 @@ class Run:
         else:
             self.record(replace(journal, restart_pid=None, purge_owed=False))
         self.done.append(step)
-        self._on_done(step)
+        self._on_done([step])
 
     def _settle_journal(self) -> None:
         """After a rollback: forget what is as it was, and keep what is not, for `reset` to find."""
@@ -203,7 +194,7 @@ def _batches(steps: Sequence[Step]) -> Iterator[list[Step]]:
         if step.kind in DATABASE_KINDS:
             return "one transaction"
         # A parameter may be the whole card's, so that setting it on one port meets the other's step.
-        if step.optional or step.kind in (*CHORES, Kind.PARAM):
+        if step.optional or step.kind in (*FOLLOW_UPS, Kind.PARAM):
             return step.key
         # Leaving and joining a bond, or switchdev mode, are two steps on one setting.
         return step.kind, step.after in (None, "legacy")

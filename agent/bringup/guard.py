@@ -2,9 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from agent.bringup.observe import Observed
-from agent.bringup.settings import Kind, link_of
-from agent.bringup.steps import Step
+from agent.bringup.observe import Observed, link_of
+from agent.bringup.steps import Kind, Step
 from ovs_flows.model import DATAPATH
 from switchdev import routes, usage
 from switchdev.model import Link

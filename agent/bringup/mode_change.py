@@ -3,8 +3,9 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from agent.bringup.observe import Observed
-from agent.bringup.settings import QUEUE_FIELDS, REPRESENTOR, UPLINK, Kind, State, nic_of
+from agent.bringup.observe import REPRESENTOR, UPLINK, Observed, nic_of
+from agent.bringup.settings import all_settings
+from agent.bringup.steps import Kind, State
 from store.journal import Change, Journal, Key, Value
 from switchdev.model import MULTIPORT, Nic
 
@@ -14,8 +15,7 @@ KEPT = "kept"
 
 def kept_across_mode(nic: Nic) -> list[Key]:
     """The uplink's settings that the driver resets, and that inhw puts back whoever set them."""
-    kinds = [*QUEUE_FIELDS, *((Kind.IPV6, Kind.MTU, Kind.LINK_UP) if nic.mode_recreates_uplink else ())]
-    return [Key(kind, nic.pci, role=UPLINK) for kind in kinds]
+    return [Key(kind, nic.pci, role=UPLINK) for kind, setting in all_settings().items() if setting.reset_by_mode(nic)]
 
 
 def values_to_keep(nic: Nic, read: Callable[[Key], State]) -> dict[Key, Value]:
@@ -24,20 +24,20 @@ def values_to_keep(nic: Nic, read: Callable[[Key], State]) -> dict[Key, Value]:
     return {key: value for key, value in values.items() if value or key.kind != Kind.LINK_UP}
 
 
-def promise(key: Key, value: Value) -> Change:
+def pending_restore(key: Key, value: Value) -> Change:
     """The journal entry from which the next run puts a setting back, should this one be killed."""
     return Change(replace(key, item=KEPT), value, written=())
 
 
-def promised(journal: Journal) -> dict[Key, Value]:
-    return {replace(change.key, item=None): change.original for change in journal.changes if _is_promise(change)}
+def pending_restores(journal: Journal) -> dict[Key, Value]:
+    return {replace(change.key, item=None): change.original for change in journal.changes if _is_pending(change)}
 
 
-def without_promises(journal: Journal) -> Journal:
-    return replace(journal, changes=tuple(change for change in journal.changes if not _is_promise(change)))
+def without_pending(journal: Journal) -> Journal:
+    return replace(journal, changes=tuple(change for change in journal.changes if not _is_pending(change)))
 
 
-def _is_promise(change: Change) -> bool:
+def _is_pending(change: Change) -> bool:
     return change.key.role == UPLINK and change.key.item == KEPT
 
 

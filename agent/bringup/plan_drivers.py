@@ -4,15 +4,17 @@ from collections.abc import Collection, Sequence
 from functools import partial
 
 from agent.bringup.draft import Draft
-from agent.bringup.plan_eswitch import upheaval
-from agent.bringup.settings import ABSENT, VF_NETDEV, Kind, vf_of
+from agent.bringup.observe import VF_NETDEV, vf_of
+from agent.bringup.plan_eswitch import nic_change
+from agent.bringup.settings import Stage, kinds_in
+from agent.bringup.steps import ABSENT, Kind
 from store.journal import Key
 from switchdev.model import Nic, Vf
 
 
 def plan_unbinding(draft: Draft, nics: Sequence[Nic], regrouped: Collection[str] = ()) -> None:
     """`regrouped` NICs are unbound for their bond's sake."""
-    changes = [(nic, upheaval(draft, nic)) for nic in nics]
+    changes = [(nic, nic_change(draft, nic)) for nic in nics]
     for nic, change in changes:
         _unbind(draft, nic, everything=bool(change) or nic.pci in regrouped)
     for nic, change in changes:
@@ -35,11 +37,11 @@ def plan_binding(draft: Draft, nics: Sequence[Nic], pooled: Collection[tuple[str
             vf = None if draft.is_remade(key) else present.get(index)
             if _is_ours_to_bind(nic, vf, (nic.pci, index) in pooled) and draft.set(key, True):
                 draft.remake(partial(_of_vf_netdev, nic.pci, index))
-    for key, mtu in draft.each(Kind.MTU, binding):
-        # A VF in a VM or a namespace is out of sight, and its MTU is its user's business.
+    for key, value in (each for kind in kinds_in(Stage.DEVICE) for each in draft.each(kind, binding)):
+        # A VF in a VM or a namespace is out of sight, and its settings are its user's business.
         reserved = (vf := vf_of(draft.host, key)) is not None and vf.driver_override is not None
         if key.role == VF_NETDEV and not reserved and (draft.value(key) is not ABSENT or draft.is_remade(key)):
-            draft.set(key, mtu, disruptive=draft.sibling(key, Kind.LINK_UP) is True)
+            draft.set_on_link(key, value)
 
 
 def _is_ours_to_bind(nic: Nic, vf: Vf | None, pooled: bool) -> bool:

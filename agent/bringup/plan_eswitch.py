@@ -2,7 +2,8 @@
 
 The order suits every kernel that we know of: VFs are created unbound, before the mode changes, since old kernels
 need VFs first and some drivers refuse the change under bound ones. Each kind of step is done for all NICs before
-the next, so that both ports of a bond are ready together.
+the next, so that both ports of a bond are ready together. Where a driver refuses a change of mode while there are
+VFs, they are removed before it and created after it.
 """
 
 from collections.abc import Collection, Sequence
@@ -10,21 +11,24 @@ from dataclasses import dataclass
 from functools import partial
 
 from agent.bringup.draft import Draft
-from agent.bringup.mode_change import is_lost_with_mode, promised, values_to_keep
-from agent.bringup.settings import UPLINK, Kind
+from agent.bringup.mode_change import is_lost_with_mode, pending_restores, values_to_keep
+from agent.bringup.observe import UPLINK
+from agent.bringup.settings import Stage, kinds_in
+from agent.bringup.steps import Kind
 from store.journal import Key, Value
 from switchdev.drivers import driver_of
 from switchdev.model import MULTIPORT, STEERING, Nic
 
 
 @dataclass(frozen=True)
-class Upheaval:
+class NicChange:
     """The changes to one NIC that its VFs can't stay bound through."""
 
     recount: bool
     to_legacy: bool
     to_switchdev: bool
     multiport: bool  # the card joins or parts its eswitches, which it does by way of a LAG
+    vfs_last: bool  # there must be no VFs until the mode has changed
 
     @property
     def changes_mode(self) -> bool:
@@ -38,25 +42,28 @@ class Upheaval:
         return self.recount or self.changes_mode or self.multiport
 
 
-Changes = Sequence[tuple[Nic, Upheaval]]
+Changes = Sequence[tuple[Nic, NicChange]]
 
 
-def upheaval(draft: Draft, nic: Nic) -> Upheaval:
+def nic_change(draft: Draft, nic: Nic) -> NicChange:
     card = [port for port in draft.host.inventory.nics if port.shares_card(nic)]
     keys = [Key(Kind.PARAM, port.pci, item=MULTIPORT) for port in card]
     # A mode change on either port ends the multiport eswitch.
     moving = any(any(_mode_changes(draft, port)) for port in card)
     multiport = any(draft.differs(key) or (moving and draft.value(key) is True) for key in keys)
-    return Upheaval(draft.differs(Key(Kind.VF_COUNT, nic.pci)), *_mode_changes(draft, nic), multiport)
+    modes = _mode_changes(draft, nic)
+    vfs_last = any(modes) and driver_of(nic).mode_change_needs_no_vfs
+    recount = draft.differs(Key(Kind.VF_COUNT, nic.pci)) or (vfs_last and bool(nic.vfs))
+    return NicChange(recount, *modes, multiport, vfs_last)
 
 
 def _mode_changes(draft: Draft, nic: Nic) -> tuple[bool, bool]:
     """Whether it goes to legacy mode, and whether it goes (back) to switchdev mode."""
     mode = Key(Kind.ESWITCH_MODE, nic.pci)
     ends_in_switchdev = draft.wanted.get(mode, draft.value(mode)) == "switchdev"
-    # In switchdev mode mlx5 accepts a new encap mode, but then loses its slow-path table if any port is up.
-    params = driver_of(nic).legacy_only_params
-    need_legacy = [Key(Kind.ENCAP_MODE, nic.pci), *(Key(Kind.PARAM, nic.pci, item=name) for name in params)]
+    # A driver may accept a new encap mode in switchdev mode, and then lose its slow-path table if any port is up.
+    need_legacy = [Key(Kind.ENCAP_MODE, nic.pci)]
+    need_legacy += [Key(Kind.PARAM, nic.pci, item=name) for name in driver_of(nic).legacy_only_params]
     # Such a driver would leave switchdev mode by itself, on the way through zero VFs.
     need_legacy += [Key(Kind.VF_COUNT, nic.pci)] if nic.eswitch_needs_vfs else []
     to_legacy = nic.switchdev and (not ends_in_switchdev or any(map(draft.differs, need_legacy)))
@@ -65,37 +72,41 @@ def _mode_changes(draft: Draft, nic: Nic) -> tuple[bool, bool]:
 
 def plan_eswitches(draft: Draft, nics: Sequence[Nic], steering_chosen: Collection[str]) -> None:
     """Everything that is done while the VFs are unbound."""
-    changes = [(nic, upheaval(draft, nic)) for nic in nics]
+    changes = [(nic, nic_change(draft, nic)) for nic in nics]
     kept = _to_keep(draft, changes)
     for nic, change in changes:
         # The inline mode can only be set in switchdev mode, so a NIC that is leaving it gets its own back first.
         if change.ends_in_legacy and (key := Key(Kind.INLINE_MODE, nic.pci)) in draft.wanted:
             draft.set(key, draft.wanted[key], disruptive=True)
     for nic, change in changes:
+        if change.vfs_last:
+            _set_count(draft, nic, 0)
         if change.to_legacy:
             _set_mode(draft, nic, "legacy")
     _plan_legacy_mode(draft, changes, steering_chosen)
     for nic, change in changes:
         if change.to_switchdev:
             _set_mode(draft, nic, "switchdev")
+        if change.vfs_last:
+            _set_count(draft, nic)
     _plan_switchdev_mode(draft, changes)
     for key, value in kept.items():
         # They interrupt no more than the mode change has, unless that was in a run that was killed.
         draft.set(key, value, keeps=True, optional=True, disruptive=not draft.is_remade(key))
-    for kind in (Kind.TC_OFFLOAD, Kind.VF_MAC):
+    for kind in kinds_in(Stage.ESWITCH):
         for key, value in draft.each(kind, nics):
-            draft.set(key, value)
+            draft.set_on_link(key, value)
 
 
 def _to_keep(draft: Draft, changes: Changes) -> dict[Key, Value]:
     """What the uplinks must have again once their modes have changed."""
     kept: dict[Key, Value] = {}
     journal = draft.host.journal
-    # What a killed run promised gives way where inhw itself had set it, and now wants something else.
+    # What a killed run had yet to restore gives way where inhw itself had set it, and now wants something else.
     ours = {change.key: draft.wanted[change.key] for change in journal.changes if change.key in draft.wanted}
     for nic, change in changes:
         kept |= values_to_keep(nic, draft.value) if change.changes_mode else {}
-        kept |= {key: ours.get(key, value) for key, value in promised(journal).items() if key.pci == nic.pci}
+        kept |= {key: ours.get(key, value) for key, value in pending_restores(journal).items() if key.pci == nic.pci}
     return kept
 
 
@@ -110,10 +121,8 @@ def _plan_legacy_mode(draft: Draft, changes: Changes, steering_chosen: Collectio
         if not nic.eswitch_hidden:
             _set_encap(draft, nic)
     for nic, change in changes:
-        if change.recount:
-            key = Key(Kind.VF_COUNT, nic.pci)
-            draft.set(key, draft.wanted[key], disruptive=bool(nic.vfs), endangers=_addresses(nic))
-            draft.remake(partial(_of_vf, nic.pci))
+        if change.recount and not change.vfs_last:
+            _set_count(draft, nic)
             if nic.eswitch_hidden:
                 _set_encap(draft, nic)
 
@@ -139,6 +148,13 @@ def _plan_switchdev_mode(draft: Draft, changes: Changes) -> None:
             draft.set(key, draft.wanted[key], disruptive=True)
 
 
+def _set_count(draft: Draft, nic: Nic, count: int | None = None) -> None:
+    key = Key(Kind.VF_COUNT, nic.pci)
+    after = draft.wanted.get(key, len(nic.vfs)) if count is None else count
+    draft.set(key, after, disruptive=bool(draft.value(key)), endangers=_addresses(nic))
+    draft.remake(lambda other: other.pci == nic.pci and other.vf is not None)
+
+
 def _set_encap(draft: Draft, nic: Nic, again: bool = False) -> None:
     if (key := Key(Kind.ENCAP_MODE, nic.pci)) in draft.wanted:
         draft.set(key, draft.wanted[key], keeps=again)
@@ -152,7 +168,3 @@ def _set_mode(draft: Draft, nic: Nic, mode: str) -> None:
 
 def _addresses(nic: Nic) -> tuple[str, ...]:
     return tuple(vf.pci for vf in nic.vfs)
-
-
-def _of_vf(pci: str, key: Key) -> bool:
-    return key.pci == pci and key.vf is not None

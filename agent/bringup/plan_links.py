@@ -1,13 +1,15 @@
-"""Planning bonds, MTUs, link states and addresses."""
+"""Planning bonds and the settings of network devices."""
 
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
 from agent.bringup.draft import Draft
-from agent.bringup.plan_eswitch import upheaval
-from agent.bringup.resolve import Fit
-from agent.bringup.settings import ABSENT, UPLINK, VF_NETDEV, Kind, link_of
+from agent.bringup.observe import UPLINK, VF_NETDEV, link_of
+from agent.bringup.plan_eswitch import nic_change
+from agent.bringup.resolve import Resolved
+from agent.bringup.settings import Stage, kinds_in
+from agent.bringup.steps import ABSENT, Kind
 from ovs_flows.changes import is_ours
 from store.config import BondConfig
 from store.journal import Key
@@ -17,11 +19,11 @@ from switchdev.usage import routable_addresses
 Bonds = list[tuple[BondConfig, tuple[Nic, ...]]]
 
 
-def bonds_to_regroup(draft: Draft, fit: Fit) -> Bonds:
+def bonds_to_regroup(draft: Draft, resolved: Resolved) -> Bonds:
     """The bonds whose hardware LAG has to be formed. The card forms it only while every VF is unbound."""
     return [
         (bond, members)
-        for bond, members in fit.bonds
+        for bond, members in resolved.bonds
         if _is_changing(draft, bond, members) or not (_lag(draft, members) or _lag_impossible(members))
     ]
 
@@ -71,7 +73,7 @@ def plan_bonds(draft: Draft, regrouped: Bonds, stuck: Bonds) -> None:
 
 
 def stuck_bonds(draft: Draft, regrouped: Bonds) -> Bonds:
-    """Another tool's bond with no VF bound is left alone: at boot its LAG may be forming this moment."""
+    """Another tool's bond with no VF bound is left alone: at boot its LAG may be forming right now."""
     return [
         (bond, members)
         for bond, members in regrouped
@@ -80,8 +82,8 @@ def stuck_bonds(draft: Draft, regrouped: Bonds) -> Bonds:
     ]
 
 
-def plan_lag(draft: Draft, fit: Fit, regrouped: Bonds) -> None:
-    for bond, members in fit.bonds:
+def plan_lag(draft: Draft, resolved: Resolved, regrouped: Bonds) -> None:
+    for bond, members in resolved.bonds:
         if (bond, members) not in regrouped and not _lag_impossible(members):
             continue
         key = Key(Kind.LAG_WAIT, members[0].pci)
@@ -91,16 +93,12 @@ def plan_lag(draft: Draft, fit: Fit, regrouped: Bonds) -> None:
 
 
 def plan_devices(draft: Draft, include: Callable[[Key], bool]) -> None:
-    for key, mtu in draft.each(Kind.MTU):
-        if include(key) and key.role != VF_NETDEV:
-            # The driver reopens its queues for a new MTU.
-            draft.set(key, mtu, disruptive=draft.sibling(key, Kind.LINK_UP) is True)
-    for key, up in draft.each(Kind.LINK_UP):
-        if include(key) and (up or not _carries_others(draft, key)):
-            draft.set(key, up, disruptive=not up)
-    for key, present in draft.each(Kind.ADDRESS):
-        if include(key) and present:
-            draft.set(key, True)
+    for kind in kinds_in(Stage.DEVICE):
+        for key, value in draft.each(kind):
+            # An address is removed earlier, and a link that others now use stays up.
+            stays = not value and (kind == Kind.ADDRESS or (kind == Kind.LINK_UP and _carries_others(draft, key)))
+            if include(key) and key.role != VF_NETDEV and not stays:
+                draft.set_on_link(key, value)
 
 
 def _carries_others(draft: Draft, key: Key) -> bool:
@@ -118,7 +116,7 @@ def _carries_others(draft: Draft, key: Key) -> bool:
 def _is_changing(draft: Draft, bond: BondConfig, members: tuple[Nic, ...]) -> bool:
     mode = Key(Kind.BOND, name=bond.name)
     return draft.wanted.get(mode, draft.value(mode)) != draft.value(mode) or any(
-        upheaval(draft, nic) or not draft.value(Key(Kind.BOND_WAIT, nic.pci, name=bond.name)) for nic in members
+        nic_change(draft, nic) or not draft.value(Key(Kind.BOND_WAIT, nic.pci, name=bond.name)) for nic in members
     )
 
 
@@ -136,4 +134,4 @@ def _name(draft: Draft, key: Key) -> str | None:
 
 
 def _on_device(name: str | None, key: Key) -> bool:
-    return key.name == name and key.kind in (Kind.MTU, Kind.LINK_UP, Kind.ADDRESS)
+    return key.name == name and key.kind in kinds_in(Stage.DEVICE)

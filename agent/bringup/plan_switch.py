@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from agent.bringup.draft import Draft
-from agent.bringup.resolve import Fit, misfit
-from agent.bringup.settings import REPRESENTOR, UPLINK, Kind, link_of
+from agent.bringup.observe import REPRESENTOR, UPLINK, link_of
+from agent.bringup.resolve import Resolved, mismatch
+from agent.bringup.steps import Kind
 from ovs_flows.changes import SOURCE_KEY, TUNNEL_OPTIONS, BridgeSpec, PortSpec, is_ours, spec_of
 from ovs_flows.model import DATAPATH, Switch
 from store.config.rules import Problem
@@ -23,15 +24,15 @@ class WantedPort:
     is_uplink: bool = False
 
 
-def plan_switch(draft: Draft, fit: Fit, switch: Switch) -> None:
+def plan_switch(draft: Draft, resolved: Resolved, switch: Switch) -> None:
     changed = _plan_options(draft)
-    wanted = list(_wanted_ports(fit))
-    for bridge in fit.config.bridges:
+    wanted = list(_wanted_ports(resolved))
+    for bridge in resolved.config.bridges:
         # Pinned, or the bridge's address would move to a representor's random MAC.
         uplinks = (link_of(draft.host, p.device) for p in wanted if p.is_uplink and p.spec.bridge == bridge.name)
         draft.set(Key(Kind.BRIDGE, name=bridge.name), BridgeSpec(next((link.mac for link in uplinks if link), None)))
-    removed = _plan_ports(draft, fit, switch, wanted)
-    kept = {bridge.name for bridge in fit.config.bridges}
+    removed = _plan_ports(draft, resolved, switch, wanted)
+    kept = {bridge.name for bridge in resolved.config.bridges}
     for present in switch.bridges:
         others = [port for port in present.ports if port.name != present.name and not is_ours(port)]
         if is_ours(present) and present.name not in kept and not others:
@@ -51,8 +52,8 @@ def _plan_options(draft: Draft) -> set[str | None]:
     return changed
 
 
-def _wanted_ports(fit: Fit) -> Iterator[WantedPort]:
-    for number, (config, nic) in enumerate(fit.nics):
+def _wanted_ports(resolved: Resolved) -> Iterator[WantedPort]:
+    for number, (config, nic) in enumerate(resolved.nics):
         if config.uplink_bridge:
             spec = PortSpec(config.uplink_bridge, source=nic.pci)
             yield WantedPort(f"nic[{number}].uplink_bridge", Key(Kind.PORT, nic.pci, role=UPLINK), spec, True)
@@ -61,17 +62,17 @@ def _wanted_ports(fit: Fit) -> Iterator[WantedPort]:
             if (bridge := vf.bridge or config.bridge) and index not in config.vm_pool:
                 spec = PortSpec(bridge, tag=vf.vlan, trunks=tuple(sorted(set(vf.trunks))), source=f"{nic.pci}/{index}")
                 yield WantedPort(f"nic[{number}].bridge", Key(Kind.PORT, nic.pci, index, REPRESENTOR), spec)
-    for number, (bond, _) in enumerate(fit.bonds):
+    for number, (bond, _) in enumerate(resolved.bonds):
         if bond.uplink_bridge:
             spec = PortSpec(bond.uplink_bridge)
             yield WantedPort(f"bond[{number}].uplink_bridge", Key(Kind.PORT, name=bond.name), spec, True)
-    for number, tunnel in enumerate(fit.config.tunnels):
+    for number, tunnel in enumerate(resolved.config.tunnels):
         options = tuple((key, str(value)) for key in TUNNEL_OPTIONS if (value := getattr(tunnel, key)) is not None)
         spec = PortSpec(tunnel.bridge, tunnel.type, options, tag=tunnel.vlan, protected=tunnel.protected)
         yield WantedPort(f"tunnel[{number}].name", Key(Kind.PORT, name=tunnel.name), spec)
 
 
-def _plan_ports(draft: Draft, fit: Fit, switch: Switch, wanted: list[WantedPort]) -> list[str]:
+def _plan_ports(draft: Draft, resolved: Resolved, switch: Switch, wanted: list[WantedPort]) -> list[str]:
     """Return the devices that leave the switch."""
     ours = {name: port for name, (bridge, port) in switch.port.items() if is_ours(port) and name != bridge.name}
     by_source = {port.external_ids.get(SOURCE_KEY): name for name, port in ours.items()}
@@ -92,7 +93,7 @@ def _plan_ports(draft: Draft, fit: Fit, switch: Switch, wanted: list[WantedPort]
         key = Key(Kind.PORT, name=name) if name else port.device
         draft.set(key, port.spec, disruptive=present is not None or addressed, strands=name if joining else None)
     if conflicts:
-        raise misfit(fit.config, conflicts)
+        raise mismatch(resolved.config, conflicts)
     for name, stale in ours.items():
         carries = not any(interface.error for interface in stale.interfaces)
         draft.set(Key(Kind.PORT, name=name), None, disruptive=carries)

@@ -6,16 +6,15 @@
 from dataclasses import dataclass
 
 from agent.bringup import plan_links
-from agent.bringup.draft import Draft
-from agent.bringup.mode_change import promised
-from agent.bringup.observe import Observed
+from agent.bringup.draft import Draft, Wanted, configured
+from agent.bringup.mode_change import pending_restores
+from agent.bringup.observe import REPRESENTOR, Observed
 from agent.bringup.plan_drivers import plan_binding, plan_unbinding
-from agent.bringup.plan_eswitch import plan_eswitches, upheaval
+from agent.bringup.plan_eswitch import nic_change, plan_eswitches
 from agent.bringup.plan_switch import plan_switch
-from agent.bringup.resolve import Fit, fit
-from agent.bringup.settings import REPRESENTOR, Kind
-from agent.bringup.steps import Step
-from agent.bringup.wanted import Wanted, configured, released
+from agent.bringup.resolve import Resolved, resolve
+from agent.bringup.settings import Stage, current, kinds_in, setting_of
+from agent.bringup.steps import Kind, Step
 from store.config import Config
 from store.journal import Key
 
@@ -39,42 +38,44 @@ def plan(config: Config, host: Observed) -> list[Step]:
 
 def draw_up(config: Config, host: Observed) -> Plan:
     """A host observed without Open vSwitch gets the early stage: only what must precede the network."""
-    fitted = fit(config, host)
-    kept = configured(fitted)
+    for change in host.journal.changes:
+        setting_of(change.key.kind)  # raises for one that this inhw could not undo
+    resolved = resolve(config, host)
+    kept = configured(resolved)
     draft = Draft(host, kept if host.switch is None else kept | _worth_restoring(host, kept))
-    nics = [nic for _, nic in fitted.nics]
-    pooled = {(nic.pci, index) for wanted, nic in fitted.nics for index in wanted.vm_pool}
-    regrouped = plan_links.bonds_to_regroup(draft, fitted)
+    nics = [nic for _, nic in resolved.nics]
+    pooled = {(nic.pci, index) for wanted, nic in resolved.nics for index in wanted.vm_pool}
+    regrouped = plan_links.bonds_to_regroup(draft, resolved)
     stuck = plan_links.stuck_bonds(draft, regrouped)
     unbound = {nic.pci for _, members in regrouped for nic in members}
-    chosen = {nic.pci for wanted, nic in fitted.nics if wanted.steering_mode}
+    chosen = {nic.pci for wanted, nic in resolved.nics if wanted.steering_mode}
 
     if host.switch is None:
         plan_unbinding(draft, nics, unbound)
         plan_eswitches(draft, nics, chosen)
         # At boot no VF is bound, and none is bound here: the network is waiting.
-        in_service = [nic for nic in nics if fitted.bond_of(nic) is None and any(vf.driver for vf in nic.vfs)]
+        in_service = [nic for nic in nics if resolved.bond_of(nic) is None and any(vf.driver for vf in nic.vfs)]
         plan_binding(draft, in_service, pooled)
         return Plan(draft.take(), [], [])
 
     bridges = {*host.switch.bridge, *(bridge.name for bridge in config.bridges)}
     # A LAG is the whole card's, so a port that the config has dropped must make way now, too.
     leaving = plan_links.leaving_a_bond(draft)
-    parting = [nic for nic in host.inventory.nics if nic in leaving or upheaval(draft, nic).multiport]
+    parting = [nic for nic in host.inventory.nics if nic in leaving or nic_change(draft, nic).multiport]
     plan_unbinding(draft, [*nics, *(nic for nic in parting if nic not in nics)], unbound | {nic.pci for nic in parting})
     plan_links.plan_removals(draft)
     plan_eswitches(draft, nics, chosen)
     plan_links.plan_bonds(draft, regrouped, stuck)
     plan_links.plan_devices(draft, lambda key: key.name not in bridges and key.role != REPRESENTOR)
-    plan_links.plan_lag(draft, fitted, regrouped)
+    plan_links.plan_lag(draft, resolved, regrouped)
     nic_steps = draft.take()
 
-    plan_switch(draft, fitted, host.switch)
+    plan_switch(draft, resolved, host.switch)
     plan_links.plan_devices(
         draft, lambda key: key.name in bridges and draft.value(Key(Kind.BRIDGE, name=key.name)) is not None
     )
     plan_links.plan_devices(draft, lambda key: key.role == REPRESENTOR)
-    _plan_dropped_nics(draft, fitted)
+    _plan_dropped_nics(draft, resolved)
     rest = draft.take()
 
     plan_binding(draft, nics, pooled)
@@ -82,24 +83,32 @@ def draw_up(config: Config, host: Observed) -> Plan:
 
 
 def _worth_restoring(host: Observed, kept: Wanted) -> Wanted:
-    """The released settings, less those of devices that this plan destroys anyway."""
-    originals = released(host, kept)
+    """The original of each setting that inhw changed, that the config no longer names and nobody has changed since.
+
+    Those of devices that this plan destroys are left out.
+    """
+    pending = pending_restores(host.journal)
+    originals = {
+        change.key: change.original
+        for change in host.journal.changes
+        if change.key not in kept and pending.get(change.key, current(host, change.key)) in change.written
+    }
     trial = Draft(host, kept | originals)
-    changes = {nic.pci: upheaval(trial, nic) for nic in host.inventory.nics}
+    changes = {nic.pci: nic_change(trial, nic) for nic in host.inventory.nics}
     gone_bonds = {key.name for key, mode in originals.items() if key.kind == Kind.BOND and mode is None}
 
     def is_destroyed(key: Key) -> bool:
         if key.pci is None or key.vf is None:
-            return key.name in gone_bonds and key.kind in (Kind.MTU, Kind.LINK_UP)
+            return key.name in gone_bonds and key.kind in kinds_in(Stage.DEVICE) and key.kind != Kind.ADDRESS
         return changes[key.pci].recount or (changes[key.pci].to_legacy and key.role == REPRESENTOR)
 
     return {key: value for key, value in originals.items() if not is_destroyed(key)}
 
 
-def _plan_dropped_nics(draft: Draft, fitted: Fit) -> None:
+def _plan_dropped_nics(draft: Draft, resolved: Resolved) -> None:
     """Last, because a card refuses to leave switchdev mode while Open vSwitch has rules in it."""
-    dropped = {key.pci for key in (*draft.wanted, *promised(draft.host.journal))} - {nic.pci for _, nic in fitted.nics}
-    nics = [nic for nic in draft.host.inventory.nics if nic.pci in dropped]
+    touched = {key.pci for key in (*draft.wanted, *pending_restores(draft.host.journal))}
+    nics = [nic for nic in draft.host.inventory.nics if nic.pci in touched - {each.pci for _, each in resolved.nics}]
     plan_unbinding(draft, nics)
     plan_eswitches(draft, nics, steering_chosen=[nic.pci for nic in nics])
     plan_binding(draft, nics)

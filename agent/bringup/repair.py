@@ -3,18 +3,16 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from agent.bringup.draft import configured
 from agent.bringup.executor import Run, StepFailed
-from agent.bringup.observe import Observed, observe_host
+from agent.bringup.observe import Observed
 from agent.bringup.planner import plan
-from agent.bringup.resolve import fit
-from agent.bringup.settings import ABSENT, DATABASE_KINDS, Kind, current
-from agent.bringup.steps import Step
-from agent.bringup.wanted import configured
+from agent.bringup.resolve import resolve
+from agent.bringup.settings import current, setting_of
+from agent.bringup.steps import ABSENT, DATABASE_KINDS, Kind, Step
 from agent.bringup.writer import Machine
 from store.config import Config
 from store.lock import change_lock
-
-SETTINGS = (Kind.TC_OFFLOAD, Kind.MTU, Kind.LINK_UP, Kind.ADDRESS, Kind.OVS_OPTION)
 
 
 @dataclass(frozen=True)
@@ -25,7 +23,7 @@ class Repair:
 
 
 def find_drift(config: Config) -> list[Step]:
-    return plan(config, observe_host())
+    return plan(config, Machine().observe(with_switch=True))
 
 
 def repair(config: Config, allowed: Callable[[Step], bool], machine: Machine | None = None) -> Repair:
@@ -52,7 +50,7 @@ def repairable(config: Config, host: Observed, steps: list[Step]) -> list[Step]:
     """The steps that only put back what the config names. Nothing is removed, and no VF or eswitch is touched."""
     if not host.journal.applied:
         return []
-    kept = configured(fit(config, host))
+    kept = configured(resolve(config, host))
     # An option that needs a restart would be set and not yet in force, which hides the drift.
     restart = any(step.kind == Kind.OVS_RESTART for step in steps)
     new_bridges = {step.key.name for step in steps if step.kind == Kind.BRIDGE and step.after}
@@ -63,7 +61,7 @@ def repairable(config: Config, host: Observed, steps: list[Step]) -> list[Step]:
         if step.kind == Kind.PORT:
             has_device = step.key.name in host.inventory.link
             return has_device or any(tunnel.name == step.key.name for tunnel in config.tunnels)
-        if step.kind in SETTINGS and step.key in kept:
+        if setting_of(step.kind).repairable and step.key in kept:
             present = current(host, step.key) is not ABSENT and step.before is not ABSENT
             return (present or step.key.name in new_bridges) and not awaits_removal(step)
         return step.kind in (Kind.BRIDGE, Kind.OVS_PURGE)

@@ -3,24 +3,40 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from agent.bringup.observe import Observed
-from store.config import BondConfig, Config, NicConfig
+from agent.bringup.observe import UPLINK, Observed
+from store.config import BondConfig, Config, NicConfig, VfConfig
 from store.config.rules import Problem, repeats
 from store.config.values import OFFLOADED_BOND_MODES, PCI_ADDRESS, suggest
 from store.errors import ConfigError
+from store.journal import Key
 from switchdev import cards
+from switchdev.drivers import driver_of
 from switchdev.errors import HostError
 from switchdev.model import MULTIPORT, STEERING, Nic
 
 
 @dataclass(frozen=True)
-class Fit:
+class Resolved:
     config: Config
     nics: tuple[tuple[NicConfig, Nic], ...]
     bonds: tuple[tuple[BondConfig, tuple[Nic, ...]], ...]
 
     def bond_of(self, nic: Nic) -> BondConfig | None:
         return next((bond for bond, members in self.bonds if nic in members), None)
+
+    def uplinks(self, kind: str) -> Iterator[tuple[NicConfig | BondConfig, Key]]:
+        """Each unbonded uplink and each bond, with the key of its setting of this kind."""
+        yield from ((wanted, Key(kind, nic.pci, role=UPLINK)) for wanted, nic in self.nics if not self.bond_of(nic))
+        yield from ((bond, Key(kind, name=bond.name)) for bond, _ in self.bonds)
+
+    def bond_members(self, kind: str) -> Iterator[tuple[BondConfig, Key]]:
+        return ((bond, Key(kind, nic.pci, role=UPLINK)) for bond, members in self.bonds for nic in members)
+
+    def host_vfs(self, kind: str) -> Iterator[tuple[NicConfig, VfConfig, Key]]:
+        """The VFs that are not in a `vm_pool`. The settings of the others are their VMs'."""
+        for wanted, nic in self.nics:
+            indexes = (index for index in range(wanted.vfs) if index not in wanted.vm_pool)
+            yield from ((wanted, wanted.settings_of(index), Key(kind, nic.pci, index)) for index in indexes)
 
 
 def find_nic(host: Observed, device: str) -> Nic | None:
@@ -37,11 +53,11 @@ def has_encap_mode(nic: Nic) -> bool:
     return nic.eswitch_hidden or (nic.eswitch is not None and nic.eswitch.encap_mode is not None)
 
 
-def misfit(config: Config, problems: list[Problem]) -> ConfigError:
+def mismatch(config: Config, problems: list[Problem]) -> ConfigError:
     return ConfigError([f"{config.source}: {where}: {text}" for where, text in problems])
 
 
-def fit(config: Config, host: Observed) -> Fit:
+def resolve(config: Config, host: Observed) -> Resolved:
     found = [find_nic(host, wanted.device) for wanted in config.nics]
     problems = list(repeats(((f"nic[{n}].device", nic and nic.pci) for n, nic in enumerate(found)), "List it once."))
     for index, (wanted, nic) in enumerate(zip(config.nics, found, strict=True)):
@@ -55,11 +71,11 @@ def fit(config: Config, host: Observed) -> Fit:
         problems += ((f"bond[{index}].{key}", text) for key, text in _bond_problems(host, bond, members, nics))
     members_at = ((f"bond[{n}].members", nic.pci) for n, (_, members) in enumerate(bonds) for nic in members)
     problems += repeats(members_at, "A port can be in one bond only.")
-    fitted = Fit(config, nics, bonds)
-    problems += [*_multiport_problems(fitted, host), *_name_problems(config, host)]
+    resolved = Resolved(config, nics, bonds)
+    problems += [*_multiport_problems(resolved, host), *_name_problems(config, host)]
     if problems:
-        raise misfit(config, problems)
-    return fitted
+        raise mismatch(config, problems)
+    return resolved
 
 
 def _no_such_device(host: Observed, device: str) -> str:
@@ -83,7 +99,7 @@ def _nic_problems(host: Observed, wanted: NicConfig, nic: Nic) -> Iterator[Probl
         return
     if wanted.vfs > nic.total_vfs:
         asked = f"{nic.pci}: {wanted.vfs} VFs requested, but the firmware allows {nic.total_vfs}"
-        yield "vfs", f"{asked}. Lower vfs, or raise the limit (NUM_OF_VFS in mlxconfig) and reboot."
+        yield "vfs", f"{asked}. Lower vfs, or raise the limit ({driver_of(nic).sriov_setting}) and reboot."
     for key, offered in (("steering_mode", STEERING in nic.params), ("encap_mode", has_encap_mode(nic))):
         if getattr(wanted, key) and not offered:
             yield key, f"{nic.pci}: its driver, {nic.driver}, has no such setting. Remove {key}."
@@ -127,13 +143,13 @@ def _bond_problems(
         yield "mode", f"another tool built {bond.name} in mode {link.bond_mode}. Change it there to {needed}."
 
 
-def _multiport_problems(fitted: Fit, host: Observed) -> Iterator[Problem]:
-    configured = {nic.pci: wanted for wanted, nic in fitted.nics}
-    for wanted, nic in fitted.nics:
+def _multiport_problems(resolved: Resolved, host: Observed) -> Iterator[Problem]:
+    configured = {nic.pci: wanted for wanted, nic in resolved.nics}
+    for wanted, nic in resolved.nics:
         if wanted.params.get(MULTIPORT) is not True or MULTIPORT not in nic.params:
             continue
-        where = f"nic[{fitted.config.nics.index(wanted)}].params.{MULTIPORT}"
-        if fitted.bond_of(nic):
+        where = f"nic[{resolved.config.nics.index(wanted)}].params.{MULTIPORT}"
+        if resolved.bond_of(nic):
             yield where, "a card can't have both a multiport eswitch and a bond. Remove one."
         for port in filter(nic.shares_card, host.inventory.nics):
             if port.pci not in configured:

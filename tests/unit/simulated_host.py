@@ -72,7 +72,8 @@ def refuse(condition, why):
 class SimulatedHost:
     """Stands in for agent.bringup.writer.Machine. With `old`, the driver is that of Linux 5.10."""
 
-    def __init__(self, old=False):
+    def __init__(self, old=False, driver="mlx5_core"):
+        self.driver = driver
         self.world, self.journal, self.old = World(), Journal(), old
         self.lag_master = True
         for card in self.world.cards.values():
@@ -122,7 +123,7 @@ class SimulatedHost:
             vfs.append(Vf(index, f"0000:04:0{index}.{pf}", netdev and "mlx5_core", netdev, mac, representor))
         return Nic(
             pci,
-            driver="mlx5_core",
+            driver=self.driver,
             uplink=f"p{pf}",
             switch_id=None if self.old and card.mode == "legacy" else "aa",
             total_vfs=8,
@@ -220,6 +221,7 @@ class SimulatedHost:
                 card.encap = value
             case "eswitch-mode":
                 refuse(self._bound(key.pci), "VFs are bound")
+                refuse(self.driver == "ice" and card.macs, "VFs exist")
                 self._set_mode(key.pci, value)
             case "vf-count":
                 if self.old and card.macs and card.mode == "switchdev":

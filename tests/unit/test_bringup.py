@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import itertools
+import json
 import signal
 
 import pytest
@@ -16,6 +17,7 @@ from ovs_flows.changes import PortSpec
 from store import lock
 from store.config import parse
 from store.errors import ConfigError
+from store.journal import Key
 from tests.unit.simulated_host import PFS, Device, Killed, SimulatedHost
 
 BRIDGE = '[[bridge]]\nname = "br0"\n'
@@ -65,29 +67,25 @@ def lock_in_scratch(monkeypatch, tmp_path):
 def test_the_plan_for_a_fresh_host():
     assert list(plan_lines(SimulatedHost().plan(PLAIN), [])) == [
         "  1. 0000:03:00.0: keep drivers off its VFs",
-        "  2. 0000:03:00.0: set the steering mode to smfs (now dmfs)",
-        "  3. 0000:03:00.0: set the number of VFs to 2 (now 0)",
-        "  4. 0000:03:00.0: set the eswitch mode to switchdev (now legacy)  [interrupts traffic]",
+        "  2. 0000:03:00.0: set the steering mode to smfs (from dmfs)",
+        "  3. 0000:03:00.0: set the number of VFs to 2 (from 0)",
+        "  4. 0000:03:00.0: set the eswitch mode to switchdev (from legacy)  [interrupts traffic]",
         "  5. 0000:03:00.0: set the inline mode to transport if the card needs one",
         "  6. p0: keep the number of channels at 6",
         "  7. p0: keep the RX ring size at 4096",
         "  8. p0: keep the TX ring size at 2048",
         "  9. p0: turn hw-tc-offload on",
-        " 10. 0000:03:00.0 VF 0 representor: turn hw-tc-offload on",
-        " 11. 0000:03:00.0 VF 1 representor: turn hw-tc-offload on",
-        " 12. 0000:03:00.0 VF 0: set the MAC to 02:00:00:00:00:10",
-        " 13. p0: set the link up",
-        " 14. p0: add address 198.51.100.1/24",
-        " 15. Open vSwitch: set hw-offload=true",
-        " 16. br0: create the bridge",
-        " 17. 0000:03:00.0 VF 0 representor: add to bridge br0",
-        " 18. 0000:03:00.0 VF 1 representor: add to bridge br0",
-        " 19. vx0: add to bridge br0 (vxlan, remote_ip=198.51.100.2, key=5001, protected)",
-        " 20. 0000:03:00.0 VF 0 representor: set the link up",
-        " 21. 0000:03:00.0 VF 1 representor: set the link up",
-        " 22. 0000:03:00.0: let drivers bind to its VFs",
-        " 23. 0000:03:00.0 VF 0: bind its driver",
-        " 24. 0000:03:00.0 VF 1: bind its driver",
+        " 10. 0000:03:00.0 representors of VFs 0-1: turn hw-tc-offload on",
+        " 11. 0000:03:00.0 VF 0: set the MAC to 02:00:00:00:00:10",
+        " 12. p0: set the link up",
+        " 13. p0: add address 198.51.100.1/24",
+        " 14. Open vSwitch: set hw-offload=true",
+        " 15. br0: create the bridge",
+        " 16. 0000:03:00.0 representors of VFs 0-1: add to bridge br0",
+        " 17. vx0: add to bridge br0 (vxlan, remote_ip=198.51.100.2, key=5001, protected)",
+        " 18. 0000:03:00.0 representors of VFs 0-1: set the link up",
+        " 19. 0000:03:00.0: let drivers bind to its VFs",
+        " 20. 0000:03:00.0 VFs 0-1: bind the driver",
     ]
 
 
@@ -161,6 +159,44 @@ def test_repair_never_touches_the_encap_mode():
 def test_a_multiport_eswitch_needs_the_whole_card(config, words):
     with pytest.raises(ConfigError, match=words):
         SimulatedHost().plan(config)
+
+
+def test_ice_changes_its_mode_only_while_it_has_no_vfs():
+    def order(config):
+        return [step.after for step in host.plan(config) if step.kind in ("vf-count", "eswitch-mode")]
+
+    host = SimulatedHost(driver="ice")
+    assert order(PLAIN) == ["switchdev", 2]
+    host.write(None, Key("vf-count", PFS[0]), 2)
+    before = host.snapshot()
+    assert order(PLAIN) == [0, "switchdev", 2]
+    assert len(next(step for step in host.plan(PLAIN) if step.kind == "vf-count").endangers) == 2
+    assert host.apply(PLAIN).left == []
+    assert (order(PLAIN.replace("vfs = 2", "vfs = 3")), order("")) == ([3], [0, "legacy", 2])
+    assert (host.apply("").left, host.world) == ([], before)
+
+
+@pytest.mark.parametrize(("first", "second"), [("", PLAIN), (PLAIN, ""), (PLAIN, CONFIGS[4])])
+@pytest.mark.parametrize("fault", ["fail_at", "kill_at"])
+def test_ice_recovers_from_a_fault_at_any_step(first, second, fault):
+    def start():
+        host = SimulatedHost(driver="ice")
+        host.write(None, Key("vf-count", PFS[0]), 1)
+        host.apply(first)
+        host.writes.clear()
+        return host
+
+    expected = start()
+    assert expected.apply(second).left == []
+    for step in range(1, len(expected.writes) + 1):
+        host = start()
+        setattr(host, fault, step)
+        with contextlib.suppress(Killed):
+            assert "injected failure" in host.apply(second).error
+            assert host.world == start().world
+        outcome = host.apply(second)
+        assert (outcome.error, outcome.left) == (None, [])
+        assert settled(host.snapshot()) == settled(expected.snapshot())
 
 
 def test_the_early_stage_binds_no_new_vf_and_nothing_binds_the_pools():
@@ -268,7 +304,7 @@ def test_every_mismatch_with_the_host_is_reported_at_once():
         SimulatedHost().plan(config + SECOND.replace("p1", "03:00.2"))
     assert caught.value.problems == (
         "config: nic[0].vfs: 0000:03:00.0: 12 VFs requested, but the firmware allows 8."
-        " Lower vfs, or raise the limit (NUM_OF_VFS in mlxconfig) and reboot.",
+        " Lower vfs, or raise the limit (SRIOV_EN and NUM_OF_VFS in mlxconfig) and reboot.",
         "config: nic[0].params.flow_steering: 0000:03:00.0 has no such run-time parameter."
         " Did you mean 'flow_steering_mode'?",
         f"config: nic[1].device: this host has no Ethernet device 0000:03:00.2. Did you mean '{PFS[1]}'?",
@@ -292,7 +328,7 @@ def test_repair_puts_back_what_cuts_no_traffic_and_leaves_the_rest():
     host.world.devices["pf0vf1"] = Device(tc=False)
     host.world.devices["p0"].mtu = 1500
     result = repair(parse(config), lambda _: True, host)
-    assert [step.description for step in result.left] == ["p0: set the MTU to 1600 (now 1500)"]
+    assert [step.description for step in result.left] == ["p0: set the MTU to 1600 (from 1500)"]
     healthy.devices["p0"].mtu = 1500
     assert host.world == healthy
 
@@ -309,7 +345,6 @@ def test_repair_does_nothing_before_an_apply_or_after_a_reset(history):
 def commanded(monkeypatch, lock_in_scratch):
     """A simulated host behind the real `apply`, whose signal handlers are put back afterwards."""
     host = SimulatedHost()
-    monkeypatch.setattr(change, "observe_host", host.observe)
     monkeypatch.setattr(change, "Machine", lambda: host)
     monkeypatch.setattr(change.guard, "objections", lambda *_: [])
     handlers = {number: signal.getsignal(number) for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)}
@@ -317,6 +352,30 @@ def commanded(monkeypatch, lock_in_scratch):
     yield host
     for number, handler in handlers.items():
         signal.signal(number, handler)
+
+
+def test_a_step_for_many_vfs_is_one_line_but_json_keeps_each(commanded, capsys):
+    config = parse(BRIDGE + NIC.replace("2", "8") + "vm_pool = [7]\nvf = [{index = 2, vlan = 10}]\n")
+    change.show_plan(config, as_json=True)
+    assert [step["kind"] for step in json.loads(capsys.readouterr().out)["steps"]].count("port") == 7
+    change.change(config, force=False, as_json=False)
+    lines = capsys.readouterr().out.splitlines()
+    assert "done: 0000:03:00.0: set the number of VFs to 8 (from 0)" in lines
+    assert lines[-5:] == [
+        "done: 0000:03:00.0 representors of VFs 0-1,3-6: add to bridge br0",
+        "done: pf0vf2: add to bridge br0 (VLAN 10)",
+        "done: 0000:03:00.0 representors of VFs 0-6: set the link up",
+        "done: 0000:03:00.0: let drivers bind to its VFs",
+        "done: 0000:03:00.0 VFs 0-6: bind the driver",
+    ]
+
+
+def test_a_plan_fits_80_columns(commanded, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    change.show_plan(parse(BONDED), as_json=False)
+    out = capsys.readouterr().out
+    assert max(map(len, out.splitlines())) <= 80
+    assert "".join(out.split()) == "".join("".join(plan_lines(commanded.plan(BONDED), [])).split())
 
 
 def test_apply_outlives_its_terminal(commanded, monkeypatch):
@@ -331,7 +390,7 @@ def test_apply_outlives_its_terminal(commanded, monkeypatch):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupted_apply_is_rolled_back(commanded, monkeypatch, capsys, number):
-    monkeypatch.setattr(change, "show", lambda lines: "address" in lines[0] and signal.raise_signal(number))
+    monkeypatch.setattr(change, "show", lambda lines: "address" in "".join(lines) and signal.raise_signal(number))
     assert change.change(parse(PLAIN), force=False, as_json=False) == 1
     assert commanded.world == SimulatedHost().world
     assert "inhw: restored: p0: remove address 198.51.100.1/24" in capsys.readouterr().err

@@ -1,0 +1,29 @@
+"""The MTU of uplinks, bonds, VFs and representors."""
+
+from dataclasses import replace
+
+from agent.bringup.observe import REPRESENTOR, VF_NETDEV
+from agent.bringup.resolve import Resolved
+from agent.bringup.settings import Setting, Stage, Values, from_link, to_link
+from switchdev import links
+
+
+def _wanted(config: Resolved) -> Values:
+    for nic, vf, key in config.host_vfs("mtu"):
+        if mtu := vf.mtu or nic.vf_mtu:
+            yield from ((replace(key, role=role), mtu) for role in (REPRESENTOR, VF_NETDEV))
+    yield from ((key, uplink.mtu) for uplink, key in config.uplinks("mtu") if uplink.mtu)
+
+
+MTU = Setting(
+    "mtu",
+    describe=lambda step: f"set the MTU to {step.change}",
+    read=from_link(lambda host, link: link.mtu),
+    write=to_link(links.set_mtu),
+    wanted=_wanted,
+    reset_by_mode=lambda nic: nic.mode_recreates_uplink,
+    stage=Stage.DEVICE,
+    order=30,
+    interrupts=True,  # the driver reopens its queues
+    repairable=True,
+)
