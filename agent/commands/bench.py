@@ -3,7 +3,6 @@
 import json
 import os
 import time
-from collections.abc import Callable
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
@@ -11,19 +10,13 @@ from typing import Any
 import click
 
 from agent.console.exits import Exit, Failure
-from agent.console.terminal import show, show_json
-from agent.options.selftest import Command, borrowing_options, progress, wished
-from agent.options.shared import Number, config_option, json_option
+from agent.console.terminal import show_either, show_json
+from agent.options.selftest import progress, vf_options, vf_request
+from agent.options.shared import Number, config_option, json_option, number_option
 from offload_checks.selftest.features import FEATURES
 
 _SIZES = (64, 128, 256, 512, 1024, 1280, 1518)
 _MODES = {"both": (True, False), "on": (True,), "off": (False,)}
-
-
-def _number(
-    flag: str, low: float, high: float, default: float, metavar: str, text: str
-) -> Callable[[Command], Command]:
-    return click.option(flag, type=Number(low, high), default=default, show_default=True, metavar=metavar, help=text)
 
 
 @click.command("bench")
@@ -43,19 +36,15 @@ def _number(
     help="A frame size, with the FCS. May be repeated.",
 )
 @click.option("--offload", type=click.Choice(list(_MODES)), default="both", show_default=True, help="What to measure.")
-@_number("--duration", 0.5, 60, 3, "SECONDS", "The length of one trial.")
-@_number("--loss", 0, 50, 0.5, "PERCENT", "The loss that the partial-drop rate allows.")
-@_number("--precision", 0.1, 50, 2, "PERCENT", "Stop searching when the rate is known this closely.")
-@click.option(
-    "--attempts", type=click.IntRange(1, 20), default=2, show_default=True, help="Trials before a rate has failed."
-)
+@number_option("--duration", Number(0.5, 60), 3, "The length of one trial.")
+@number_option("--loss", Number(0, 50), 0.5, "The loss that the partial-drop rate allows.", "PERCENT")
+@number_option("--precision", Number(0.1, 50), 2, "Stop searching when the rate is known this closely.", "PERCENT")
+@number_option("--attempts", click.IntRange(1, 20), 2, "Trials before a rate has failed.", None)
 @click.option("--max-rate", type=click.IntRange(10, 10**9), metavar="PPS", help="Never send faster than this.")
-@click.option(
-    "--flows", type=click.IntRange(0, 60000), default=10000, show_default=True, help="New flows to time; 0 for none."
-)
+@number_option("--flows", click.IntRange(0, 60000), 10000, "New flows to time; 0 for none.", None)
 @click.option("--threads", type=click.IntRange(1, 1024), help="Generator threads.  [default: half the CPUs, at most 4]")
 @click.option("--output", metavar="PREFIX", help="Write PREFIX.json and PREFIX.svg.  [default: inhw-bench-DATE-TIME]")
-@borrowing_options
+@vf_options
 @click.option("--serve", is_flag=True, help="Be the far end of the --peer's tunnel benchmark.")
 def command(config_path: Path | None, as_json: bool, peer: str | None, serve: bool, **options: Any) -> Exit:
     """Measure packet rates between two free VFs with offload on and off, and how fast new flows are offloaded.
@@ -71,7 +60,7 @@ def command(config_path: Path | None, as_json: bool, peer: str | None, serve: bo
     feature = FEATURES[options["feature"]]
     if bool(peer) != (serve or feature.is_tunnel):
         raise click.UsageError("--peer goes with --feature vxlan or gre on one host, and with --serve on the other.")
-    choice = wished("bench", config_path, options["nic"], options["vfs"], peer)
+    choice = vf_request("bench", config_path, options["nic"], options["vfs"], peer)
     if serve:
         with choice as wish:
             if not campaign.serve(wish, options["wait"], progress):
@@ -98,10 +87,7 @@ def command(config_path: Path | None, as_json: bool, peer: str | None, serve: bo
     with choice as wish:
         benchmark = campaign.run(wish, plan, progress)
     document = report_json(benchmark)
-    if as_json:
-        show_json(document)
-    else:
-        show(report_lines(benchmark))
+    show_either(as_json, document, report_lines(benchmark))
     if benchmark.cases:
         _write(files[0], json.dumps(document, indent=1) + "\n")
         _write(files[1], plot(benchmark))

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 import click
 
 from agent.console.exits import Exit, Failure, require_root
-from agent.console.terminal import complain, show, show_json
-from agent.options.shared import DEFAULT_CONFIG, config_option, json_option
+from agent.console.terminal import complain, show_either
+from agent.options.shared import DEFAULT_CONFIG, config_option, json_option, number_option
 from store.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -32,14 +32,7 @@ _INTERVAL = 1
     help="A new file to write.  [default: inhw-bundle-DATE-TIME.tar.gz]",
 )
 @click.option("--redact", is_flag=True, help="Replace addresses and names with consistent stand-ins.")
-@click.option(
-    "--timeout",
-    type=click.IntRange(1, 3600),
-    default=30,
-    show_default=True,
-    metavar="SECONDS",
-    help="How long each tool whose output is kept may run.",
-)
+@number_option("--timeout", click.IntRange(1, 3600), 30, "How long each tool whose output is kept may run.")
 def command(config_path: Path | None, as_json: bool, output: Path | None, redact: bool, timeout: int) -> Exit:
     """Write a support archive, which `inhw explain` reads on any machine.
 
@@ -67,11 +60,9 @@ def command(config_path: Path | None, as_json: bool, output: Path | None, redact
         raise Failure(Exit.USAGE, f"{path}: {error.strerror}. Choose another place with --output.") from error
 
     failures = bundle.manifest.failures
-    if as_json:
-        show_json({"schema": 1, "path": str(path), "bytes": len(data), "redacted": redact, "failures": failures})
-    else:
-        holds = "Look through it before you share it." if redact else "It holds addresses and names; see --redact."
-        show([f"Wrote {path} ({len(data):,} bytes). {holds}"])
+    document = {"schema": 1, "path": str(path), "bytes": len(data), "redacted": redact, "failures": failures}
+    holds = "Look through it before you share it." if redact else "It holds addresses and names; see --redact."
+    show_either(as_json, document, [f"Wrote {path} ({len(data):,} bytes). {holds}"])
     for source, reason in failures.items():
         complain(f"could not collect {source}: {reason}")
     blind = any(sample and sample.host.failures for sample in (bundle.samples.before, bundle.samples.after))

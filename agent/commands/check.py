@@ -1,27 +1,20 @@
 """`inhw check`: where flows run, and why."""
 
-from pathlib import Path
-
 import click
 
 from agent.console.exits import Exit, require_root
 from agent.console.terminal import complain, show, show_json
-from agent.options.shared import Number, config_option, json_option
+from agent.options.shared import Number, checked_config_option, json_option, number_option
 
 _SECONDS = Number(0, 3600)
 
 
 @click.command("check")
-@config_option
+@checked_config_option
 @json_option
 @click.option("--all", "show_all", is_flag=True, help="List every flow, not only the busiest.")
-@click.option(
-    "--interval",
-    default=1.0,
-    show_default=True,
-    type=_SECONDS,
-    metavar="SECONDS",
-    help="Time between the two samples that give rates. 0 takes one sample and prints totals.",
+@number_option(
+    "--interval", _SECONDS, 1.0, "Time between the two samples that give rates. 0 takes one sample and prints totals."
 )
 @click.option(
     "--trace",
@@ -29,7 +22,7 @@ _SECONDS = Number(0, 3600)
     metavar="SECONDS",
     help="For this long, collect the driver's reasons for refusing new flows; also name the OpenFlow rules.",
 )
-def command(config_path: Path | None, as_json: bool, show_all: bool, interval: float, trace: float | None) -> Exit:
+def command(as_json: bool, show_all: bool, interval: float, trace: float | None) -> Exit:
     """Show the offload ratio, and the flows that run on the CPU with their causes.
 
     Changes nothing, and needs no config. Exits with 1 on a finding, and with 3 when any part of the host
@@ -38,10 +31,6 @@ def command(config_path: Path | None, as_json: bool, show_all: bool, interval: f
     from agent.reports.check import exit_status, failure_messages, report_json, report_lines
     from offload_checks.check import watch
 
-    if config_path is not None:
-        from agent.options.config import optional_config
-
-        optional_config(config_path)  # nothing in it bears on a check, but a mistyped path should not pass
     require_root("check")
     report = watch(interval, trace, aggregate=not show_all)
     if as_json:

@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from agent.console.exits import Exit, require_root
-from agent.console.terminal import show, show_json
+from agent.console.terminal import show_either
 from agent.options.shared import config_option, json_option
 
 _LOAD_SECONDS = 1
@@ -28,8 +28,5 @@ def command(config_path: Path | None, as_json: bool) -> Exit:
     require_root("doctor")
     before, after = take_samples(_LOAD_SECONDS)
     examination = examine(before, after, [nic.device for nic in config.nics] if config else ())
-    if as_json:
-        show_json(examination_json(examination))
-    else:
-        show(examination_lines(examination))
+    show_either(as_json, examination_json(examination), examination_lines(examination))
     return exit_status(examination)

@@ -7,8 +7,7 @@ import click
 
 from agent.console.exits import Exit, require_root
 from agent.console.terminal import complain, show, show_json
-from agent.options.shared import config_option, json_option
-from agent.options.vm import timeout_option
+from agent.options.shared import config_option, json_option, timeout_option
 
 
 @click.command("migrate")

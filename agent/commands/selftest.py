@@ -5,8 +5,8 @@ from pathlib import Path
 import click
 
 from agent.console.exits import Exit, require_root
-from agent.console.terminal import show, show_json
-from agent.options.selftest import borrowing_options, progress, wished
+from agent.console.terminal import show_either
+from agent.options.selftest import progress, vf_options, vf_request
 from agent.options.shared import config_option, json_option
 from offload_checks.selftest.features import FEATURES
 
@@ -17,7 +17,7 @@ from offload_checks.selftest.features import FEATURES
 @click.option(
     "--feature", "names", multiple=True, type=click.Choice(list(FEATURES)), help="Test only this. May be repeated."
 )
-@borrowing_options
+@vf_options
 @click.option("--clean", is_flag=True, help="Only remove what a killed run has left.")
 def command(
     config_path: Path | None,
@@ -40,11 +40,11 @@ def command(
 
     if clean:
         return _clean(as_json)
-    if not peer and (needy := [name for name in names if FEATURES[name].is_tunnel]):
-        raise click.UsageError(f"--feature {needy[0]} needs --peer, the host that runs the other end.")
+    if not peer and (tunnels := [name for name in names if FEATURES[name].is_tunnel]):
+        raise click.UsageError(f"--feature {tunnels[0]} needs --peer, the host that runs the other end.")
     asked = [feature for name, feature in FEATURES.items() if name in names or not names]
     features = [feature for feature in asked if peer or not feature.is_tunnel]
-    with wished("selftest", config_path, nic, vfs, peer) as wish, rig.set_up(wish, features, progress) as ready:
+    with vf_request("selftest", config_path, nic, vfs, peer) as wish, rig.set_up(wish, features, progress) as ready:
         with ready.echo.answering():
             rows = proof.prove(ready, features, wait, progress)
             if reached := [FEATURES[row.feature] for row in rows if FEATURES[row.feature].is_tunnel and row.delivered]:
@@ -53,10 +53,7 @@ def command(
                 ready.echo.wait_for_peer(wait)
         rows += [Row(feature.name, "skipped", reason="needs --peer") for feature in asked if feature not in features]
         # Before the clean-up, whose failure should not cost the result.
-        if as_json:
-            show_json(report_json(ready.subject, rows))
-        else:
-            show(report_lines(ready.subject, rows))
+        show_either(as_json, report_json(ready.subject, rows), report_lines(ready.subject, rows))
     return exit_status(rows)
 
 
@@ -65,8 +62,6 @@ def _clean(as_json: bool) -> Exit:
 
     require_root("selftest")
     cleaned = rig.clean(progress)
-    if as_json:
-        show_json({"schema": 1, "cleaned": cleaned})
-    else:
-        show(["Cleaned up after an earlier run." if cleaned else "Nothing to clean up."])
+    outcome = "Cleaned up after an earlier run." if cleaned else "Nothing to clean up."
+    show_either(as_json, {"schema": 1, "cleaned": cleaned}, [outcome])
     return Exit.FINE

@@ -1,24 +1,18 @@
 """`inhw status`."""
 
-from pathlib import Path
-
 import click
 
 from agent.console.exits import Exit, require_root
-from agent.console.terminal import complain, show, show_json
-from agent.options.shared import config_option, json_option
+from agent.console.terminal import complain, show_either
+from agent.options.shared import checked_config_option, json_option
 from ovs_flows.errors import OvsError
 
 
 @click.command("status")
-@config_option
+@checked_config_option
 @json_option
-def command(config_path: Path | None, as_json: bool) -> Exit:
+def command(as_json: bool) -> Exit:
     """Show NICs, VFs, representors, bridges, tunnels and VMs."""
-    from agent.options.config import required_config
-
-    if config_path:
-        required_config(config_path)
     require_root("status")
     from agent.reports.status import status_json, status_lines
     from ovs_flows import appctl, database
@@ -35,10 +29,7 @@ def command(config_path: Path | None, as_json: bool) -> Exit:
         errors.append(str(error))
     users = usage.users(host, (vf for nic in host.nics for vf in nic.vfs))
     status = status_json(host, switch, vms_by_port(switch), users)
-    if as_json:
-        show_json({"schema": 1, **status, "errors": errors})
-    else:
-        show(status_lines(status))
+    show_either(as_json, {"schema": 1, **status, "errors": errors}, status_lines(status))
     for text in errors:
         complain(text)
     return Exit.BLIND if errors else Exit.FINE

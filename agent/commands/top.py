@@ -6,7 +6,6 @@ import os
 import sys
 import time
 from collections.abc import Iterator
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
@@ -14,7 +13,7 @@ import click
 from agent.console.exits import Exit, require_root
 from agent.console.streams import output_error
 from agent.console.terminal import show, show_json, width_of
-from agent.options.shared import Number, config_option, json_option
+from agent.options.shared import Number, checked_config_option, json_option, number_option
 
 if TYPE_CHECKING:
     from offload_checks.analysis.assessment import Report
@@ -23,28 +22,18 @@ PLAIN_HEIGHT = 60
 
 
 @click.command("top")
-@click.option(
-    "--interval",
-    type=Number(0.1, 3600),
-    default=2.0,
-    show_default=True,
-    metavar="SECONDS",
-    help="The pause between two looks.",
-)
+@number_option("--interval", Number(0.1, 3600), 2.0, "The pause between two samples.")
 @click.option("--count", type=click.IntRange(1), metavar="N", help="Stop after N frames, with check's exit status.")
 @json_option
-@config_option
-def command(interval: float, count: int | None, as_json: bool, config_path: Path | None) -> Exit:
+@checked_config_option
+def command(interval: float, count: int | None, as_json: bool) -> Exit:
     """Watch the offload ratio by port and VM, and the busiest software flows.
 
     Press q to quit. When the output is not a terminal, frames follow one another; with --json, one a line.
     """
-    from agent.options.config import optional_config
     from agent.reports.check import exit_status, report_json
     from agent.reports.top import screen, vm_packets
 
-    if config_path is not None:
-        optional_config(config_path)  # nothing in it bears on the view, but a mistyped path should not pass
     require_root("top")
     reports = _reports()
     report = next(reports)

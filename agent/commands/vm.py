@@ -1,6 +1,7 @@
 """`inhw vm`"""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -9,8 +10,7 @@ import click
 
 from agent.console.exits import Exit, Failure, require_root
 from agent.console.terminal import show, show_either
-from agent.options.shared import config_option, json_option
-from agent.options.vm import timeout_option
+from agent.options.shared import config_option, json_option, timeout_option
 
 if TYPE_CHECKING:
     from libvirt_hooks.connection import Connection
@@ -34,13 +34,10 @@ def enable(domain: str, macs: Sequence[str], teaming: str | None, config_path: P
     """Set up a domain's NICs as pairs, and say what is still missing."""
     from agent.options.config import optional_config
     from agent.vms import pairs
-    from agent.vms.waiting import libvirt_failures
-    from libvirt_hooks.connection import Connection
     from libvirt_hooks.domain import Teaming
 
-    require_root("vm enable")
-    optional_config(config_path)  # a bad config must stop us before the change, not after
-    with libvirt_failures(), Connection() as connection:
+    with _libvirt("enable") as connection:
+        optional_config(config_path)  # a bad config must stop us before the change, not after
         uuid = connection.find(domain)
         wanted = [mac.lower().replace("-", ":") for mac in macs]
         show(pairs.enable(connection, uuid, wanted, Teaming(teaming) if teaming else None))
@@ -54,11 +51,8 @@ def enable(domain: str, macs: Sequence[str], teaming: str | None, config_path: P
 def disable(domain: str, config_path: Path | None) -> Exit:
     """Make a domain's NICs plain virtio again. If it runs, the service unplugs its VFs."""
     from agent.vms import pairs
-    from agent.vms.waiting import libvirt_failures
-    from libvirt_hooks.connection import Connection
 
-    require_root("vm disable")
-    with libvirt_failures(), Connection() as connection:
+    with _libvirt("disable") as connection:
         pairs.disable(connection, connection.find(domain))
     show([f"{domain} has no pairs."])
     return Exit.FINE
@@ -70,11 +64,7 @@ def disable(domain: str, config_path: Path | None) -> Exit:
 @json_option
 def status(domains: Sequence[str], config_path: Path | None, as_json: bool) -> Exit:
     """Show each pair, and what keeps it from its VF. Exits 1 if anything does."""
-    from agent.vms.waiting import libvirt_failures
-    from libvirt_hooks.connection import Connection
-
-    require_root("vm status")
-    with libvirt_failures(), Connection() as connection:
+    with _libvirt("status") as connection:
         return _show_status(connection, list(map(connection.find, domains)) or connection.uuids(), config_path, as_json)
 
 
@@ -133,16 +123,24 @@ def undrain(timeout: float, config_path: Path | None) -> Exit:
 def save(domain: str, file: Path | None, timeout: float, config_path: Path | None) -> Exit:
     """Unplug a VM's VFs and save it: to FILE for `virsh restore`, or else for the next `virsh start`."""
     from agent.vms.migration import movable
-    from agent.vms.waiting import libvirt_failures, unplugged
-    from libvirt_hooks.connection import Connection
+    from agent.vms.waiting import unplugged
 
-    require_root("vm save")
-    with libvirt_failures(), Connection() as connection:
+    with _libvirt("save") as connection:
         found = movable(connection, domain)
         with unplugged(found, timeout):
             connection.save(found.definition.uuid, str(file.absolute()) if file else None)
     show([f"Saved {domain}."])
     return Exit.FINE
+
+
+@contextmanager
+def _libvirt(verb: str) -> Iterator["Connection"]:
+    from agent.vms.waiting import libvirt_failures
+    from libvirt_hooks.connection import Connection
+
+    require_root(f"vm {verb}")
+    with libvirt_failures(), Connection() as connection:
+        yield connection
 
 
 def _show_status(connection: "Connection", uuids: Sequence[str], config_path: Path | None, as_json: bool) -> Exit:

@@ -1,21 +1,20 @@
 """What `selftest` and `bench` share: the options that pick VFs and a peer, and the errors of that choice."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from ipaddress import ip_address
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 import click
 
 from agent.console.exits import Exit, Failure, require_root
 from agent.console.terminal import show
+from agent.options.shared import Command, number_option
 
 if TYPE_CHECKING:
     from offload_checks.selftest.choice import Wish
-
-Command = TypeVar("Command", bound=Callable[..., Exit])
 
 
 def _peer(_context: click.Context, _option: click.Parameter, value: str | None) -> str | None:
@@ -37,7 +36,7 @@ def _pair(_context: click.Context, _option: click.Parameter, value: tuple[str, .
     return value
 
 
-def borrowing_options(command: Command) -> Command:
+def vf_options(command: Command) -> Command:
     options = (
         click.option("--nic", metavar="DEVICE", help="The port to test, by PCI address or uplink name."),
         click.option(
@@ -49,14 +48,7 @@ def borrowing_options(command: Command) -> Command:
             help="A VF to use, by PCI address, netdev or representor. Give it twice.  [default: two free ones]",
         ),
         click.option("--peer", callback=_peer, metavar="ADDRESS", help="The host that runs the tunnels' other end."),
-        click.option(
-            "--wait",
-            type=click.IntRange(1, 86400),
-            default=120,
-            show_default=True,
-            metavar="SECONDS",
-            help="How long to wait for the peer.",
-        ),
+        number_option("--wait", click.IntRange(1, 86400), 120, "How long to wait for the peer."),
     )
     for option in reversed(options):
         command = option(command)
@@ -69,7 +61,7 @@ def progress(message: str) -> None:
 
 
 @contextmanager
-def wished(
+def vf_request(
     command: str, config_path: Path | None, nic: str | None, vfs: tuple[str, ...], peer: str | None
 ) -> Iterator["Wish"]:
     from agent.options.config import optional_config

@@ -1,12 +1,15 @@
 """Options that several commands share."""
 
 import math
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 
 DEFAULT_CONFIG = Path("/etc/inhw/config.toml")
+
+Command = TypeVar("Command", bound=Callable[..., object])
 
 
 class Number(click.FloatRange):
@@ -19,12 +22,29 @@ class Number(click.FloatRange):
         return number
 
 
-config_option = click.option(
-    "--config",
-    "config_path",
-    type=click.Path(path_type=Path, readable=False),
-    metavar="FILE",
-    help=f"The config to use.  [default: {DEFAULT_CONFIG}]",
+def number_option(
+    flag: str, limits: Number | click.IntRange, default: float, text: str, unit: str | None = "SECONDS"
+) -> Callable[[Command], Command]:
+    return click.option(flag, type=limits, default=default, show_default=True, metavar=unit, help=text)
+
+
+def _check_config(_context: click.Context, _option: click.Parameter, path: Path | None) -> None:
+    if path is not None:
+        from store.config import load
+
+        load(path)
+
+
+_CONFIG: dict[str, Any] = {
+    "type": click.Path(path_type=Path, readable=False),
+    "metavar": "FILE",
+    "help": f"The config to use.  [default: {DEFAULT_CONFIG}]",
+}
+config_option = click.option("--config", "config_path", **_CONFIG)
+# For a command that needs nothing from the config. A mistyped path should still not pass.
+checked_config_option = click.option("--config", callback=_check_config, expose_value=False, **_CONFIG)
+timeout_option = number_option(
+    "--timeout", click.IntRange(1, 86400), 120, "How long to wait for VFs to be unplugged or plugged."
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 stage_option = click.option(
