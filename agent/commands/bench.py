@@ -45,7 +45,7 @@ _MODES = {"both": (True, False), "on": (True,), "off": (False,)}
 @click.option("--threads", type=click.IntRange(1, 1024), help="Generator threads.  [default: half the CPUs, at most 4]")
 @click.option("--output", metavar="PREFIX", help="Write PREFIX.json and PREFIX.svg.  [default: inhw-bench-DATE-TIME]")
 @vf_options
-@click.option("--serve", is_flag=True, help="Be the far end of the --peer's tunnel benchmark.")
+@click.option("--serve", is_flag=True, help="Receive the tunnel benchmark that the --peer runs.")
 def command(config_path: Path | None, as_json: bool, peer: str | None, serve: bool, **options: Any) -> Exit:
     """Measure packet rates between two free VFs with offload on and off, and how fast new flows are offloaded.
 
@@ -64,7 +64,9 @@ def command(config_path: Path | None, as_json: bool, peer: str | None, serve: bo
     if serve:
         with choice as wish:
             if not campaign.serve(wish, options["wait"], progress):
-                raise Failure(Exit.BLIND, f"{peer} was silent for {options['wait']} s. Start both ends again.")
+                raise Failure(
+                    Exit.BLIND, f"{peer} was silent for {options['wait']} s. Start both hosts' commands again."
+                )
         if as_json:
             show_json({"schema": 1, "served": peer})
         return Exit.FINE

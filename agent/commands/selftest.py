@@ -41,7 +41,7 @@ def command(
     if clean:
         return _clean(as_json)
     if not peer and (tunnels := [name for name in names if FEATURES[name].is_tunnel]):
-        raise click.UsageError(f"--feature {tunnels[0]} needs --peer, the host that runs the other end.")
+        raise click.UsageError(f"--feature {tunnels[0]} needs --peer, the other host of the tunnel.")
     asked = [feature for name, feature in FEATURES.items() if name in names or not names]
     features = [feature for feature in asked if peer or not feature.is_tunnel]
     with vf_request("selftest", config_path, nic, vfs, peer) as wish, rig.set_up(wish, features, progress) as ready:

@@ -47,7 +47,7 @@ def vf_options(command: Command) -> Command:
             metavar="VF",
             help="A VF to use, by PCI address, netdev or representor. Give it twice.  [default: two free ones]",
         ),
-        click.option("--peer", callback=_peer, metavar="ADDRESS", help="The host that runs the tunnels' other end."),
+        click.option("--peer", callback=_peer, metavar="ADDRESS", help="The other host's tunnel endpoint."),
         number_option("--wait", click.IntRange(1, 86400), 120, "How long to wait for the peer."),
     )
     for option in reversed(options):

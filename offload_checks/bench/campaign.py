@@ -71,7 +71,7 @@ def run(wish: Wish, plan: Plan, say: Say) -> Benchmark:
 
 
 def serve(wish: Wish, peer_seconds: float, say: Say) -> bool:
-    """Be the far end of a tunnel benchmark, offloaded throughout. Return whether the peer finished."""
+    """Receive the peer's tunnel benchmark, with offload on throughout. Return whether the peer finished."""
     tunnels = [feature for feature in FEATURES.values() if feature.is_tunnel]
     with set_up(wish, [*tunnels, *(each.twin(on_cpu=False) for each in tunnels)], say) as rig, rig.echo.answering():
         for name, reason in rig.missing.items():

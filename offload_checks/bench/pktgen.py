@@ -73,6 +73,7 @@ class Generator:
         # The first CPUs tend to take the interrupts.
         cpus = sorted(os.sched_getaffinity(0))[-threads:]
         self._devices = [f"{device}@{cpu}" for cpu in cpus]
+        self.threads = len(cpus)
         for cpu, name in zip(cpus, self._devices, strict=True):
             self._write(f"kpktgend_{cpu}", f"add_device {name}")
             self._write(name, "flag QUEUE_MAP_CPU")
@@ -81,10 +82,6 @@ class Generator:
             self._may_share = True
         except HostError:  # the driver can't send one buffer twice
             self._may_share = False
-
-    @property
-    def threads(self) -> int:
-        return len(self._devices)
 
     def send(self, stream: Stream, size: int, rate: int | None, seconds: float) -> Sent:
         """`size` includes the FCS. A generator that falls behind gets twice the time."""

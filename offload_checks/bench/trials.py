@@ -81,7 +81,7 @@ def _delivered(rig: Rig, feature: Feature) -> int:
     if not feature.is_tunnel:
         return rig.counters()[1].tx_packets
     if (answer := rig.echo.reach(feature, _PEER_SECONDS, Kind.COUNT)) is None:
-        raise HostError(f"{rig.subject.peer} has stopped answering. Start both ends again.")
+        raise HostError(f"{rig.subject.peer} has stopped answering. Start the benchmark again on both hosts.")
     return answer.delivered
 
 

@@ -1,1 +1,1 @@
-"""Proves offload with traffic between two borrowed VFs."""
+"""Proves offload with traffic between two free VFs."""

@@ -1,6 +1,6 @@
-"""The test's traffic: UDP questions from the sender, which the receiver answers with what it saw.
+"""The test's traffic: UDP requests from the sender, which the receiver answers with what it saw.
 
-Both ends are the kernel's own sockets, so a packet with a wrong MAC, tag or checksum is never delivered.
+Both endpoints are the kernel's own sockets, so a packet with a wrong MAC, tag or checksum is never delivered.
 """
 
 import select
@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, NamedTuple
 
-from offload_checks.selftest.endpoints import End
+from offload_checks.selftest.endpoints import Endpoint
 from offload_checks.selftest.features import TTL, Feature
 from switchdev.errors import HostError
 
@@ -41,7 +41,7 @@ class Answer(NamedTuple):
 
 @dataclass
 class Traffic:
-    """Counts of questions."""
+    """Counts of requests."""
 
     sent: int = 0
     answered: int = 0
@@ -49,9 +49,11 @@ class Traffic:
 
 
 class Echo:
-    def __init__(self, sender: End, receiver: End, features: Sequence[Feature], delivered: Callable[[], int]) -> None:
+    def __init__(
+        self, sender: Endpoint, receiver: Endpoint, features: Sequence[Feature], delivered: Callable[[], int]
+    ) -> None:
         self._delivered = delivered
-        self._serial = self._questions = 0
+        self._serial = self._requests = 0
         self._heard_at = 0.0
         self._peer_done = threading.Event()
         with sender.namespace.entered():
@@ -86,9 +88,9 @@ class Echo:
                 with suppress(OSError, HostError):
                     if message := _receive(ready):
                         (_, kind, serial, *_), ttl, source = message
-                        self._questions += 1
+                        self._requests += 1
                         self._heard_at = time.monotonic()
-                        count = self._delivered() - self._questions if kind == Kind.COUNT else 0
+                        count = self._delivered() - self._requests if kind == Kind.COUNT else 0
                         ready.sendto(
                             _MESSAGE.pack(_MAGIC, kind, serial, ttl, socket.inet_aton(source[0]), count), source
                         )
@@ -141,9 +143,9 @@ class Echo:
         return True
 
 
-def fault(feature: Feature, question: tuple[str, int], answer: tuple[str, int]) -> str | None:
+def fault(feature: Feature, request: tuple[str, int], answer: tuple[str, int]) -> str | None:
     """Each of the two is the source address and the TTL with which it arrived."""
-    for (source, ttl), wanted in ((question, feature.seen_sender), (answer, feature.receiver)):
+    for (source, ttl), wanted in ((request, feature.seen_sender), (answer, feature.receiver)):
         if source != wanted:
             return f"a packet arrived from {source}, not {wanted}"
         if ttl != feature.seen_ttl:

@@ -59,7 +59,7 @@ class Namespace:
             netlink.link("set", index=index, net_ns_fd=self._descriptor)
 
     def empty(self) -> None:
-        """Send the device home now. The kernel would do it some time after the last socket has closed."""
+        """Move the VF back to the host now. The kernel would do it some time after the last socket has closed."""
         with self.entered() as home, route_socket("moving a VF back from its namespace") as netlink:
             found = [
                 (link["index"], link.get_nested("IFLA_LINKINFO", "IFLA_INFO_KIND"))

@@ -12,7 +12,7 @@ from offload_checks.selftest.judge import Ports, Row, judge
 from offload_checks.selftest.rig import Rig, Say
 from switchdev.errors import HostError
 
-QUESTIONS = 50
+REQUESTS = 50
 _WARM_UP = 5
 _FIRST_ANSWER_SECONDS = 10
 # mlx5 refreshes a rule's counters once a second.
@@ -31,7 +31,7 @@ def prove(rig: Rig, features: Sequence[Feature], peer_seconds: float, say: Say) 
     for feature in features:
         if feature not in rows and feature not in messages:
             reason = (
-                f"no answer from {rig.subject.peer}. Run the other end there with this host's address as --peer, "
+                f"no answer from {rig.subject.peer}. Run the same command there with this host's address as --peer, "
                 "and let UDP port 4789 and GRE through both firewalls."
             )
             rows[feature] = Row(feature.name, "untested", reason=reason)
@@ -73,7 +73,7 @@ def _round(rig: Rig, messages: dict[Feature, list[str]]) -> dict[Feature, Row]:
     sample = partial(take_sample, all_text=True, aggregate=False, read_inventory=lambda: rig.inventory)
     rig.echo.exchange(list(messages), _WARM_UP)
     before = sample()
-    traffic = rig.echo.exchange(list(messages), QUESTIONS)
+    traffic = rig.echo.exchange(list(messages), REQUESTS)
     deadline = time.monotonic() + _COUNTER_SECONDS
     while True:
         after = sample(before)

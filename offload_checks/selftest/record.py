@@ -1,7 +1,9 @@
-"""What a run borrowed, written before anything is touched and removed once all of it is back."""
+"""The VFs as a run found them. It is written before anything is touched, and removed once they are restored."""
 
 from dataclasses import dataclass
 from pathlib import Path
+
+import msgspec
 
 from store import state_file
 
@@ -21,7 +23,7 @@ class Device:
 
 
 @dataclass(frozen=True)
-class Loan:
+class SavedVf:
     vf: str  # PCI address
     driver: str | None
     netdev: Device
@@ -30,15 +32,14 @@ class Loan:
     ofport: int | None = None
 
 
-@dataclass(frozen=True)
-class Record:
+class Record(msgspec.Struct, frozen=True, rename={"saved_vfs": "loans"}):  # the key on disk
     boot_id: str
-    loans: tuple[Loan, ...]
+    saved_vfs: tuple[SavedVf, ...]
     version: int = VERSION
 
 
 def save(record: Record) -> None:
-    state_file.write(PATH, record, "inhw borrows no VF that it can't record.", indented=False)
+    state_file.write(PATH, record, "inhw changes no VF unless it can record how to restore it.", indented=False)
 
 
 def load() -> Record | None:

@@ -1,4 +1,4 @@
-"""Borrowing VFs, and giving them back however the run ends."""
+"""Takes VFs over for a test, and restores them however the run ends."""
 
 import os
 import signal
@@ -13,7 +13,7 @@ from types import FrameType
 from offload_checks.collect import extack
 from offload_checks.selftest import bridge, record
 from offload_checks.selftest.namespace import Namespace
-from offload_checks.selftest.record import Device, Loan, Record
+from offload_checks.selftest.record import Device, Record, SavedVf
 from offload_checks.tc.sweep import delete_ovs_filters
 from ovs_flows.errors import OvsError
 from ovs_flows.model import Switch
@@ -27,48 +27,48 @@ _ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _RETURN_SECONDS = 30
 
 
-def loan_of(vf: Vf, inventory: Inventory, switch: Switch) -> Loan:
+def save_vf(vf: Vf, inventory: Inventory, switch: Switch) -> SavedVf:
     netdev, representor = (
         Device(link.name, link.up, link.mtu, links.ipv6_enabled(link.name))
         for link in (inventory.link[vf.netdev or ""], inventory.link[vf.representor or ""])
     )
     if representor.name not in switch.interface:
-        return Loan(vf.pci, vf.driver, netdev, representor)
+        return SavedVf(vf.pci, vf.driver, netdev, representor)
     home, _, interface = switch.interface[representor.name]
-    return Loan(vf.pci, vf.driver, netdev, representor, home.name, interface.ofport)
+    return SavedVf(vf.pci, vf.driver, netdev, representor, home.name, interface.ofport)
 
 
 @contextmanager
-def borrowed(loans: Sequence[Loan]) -> Iterator[list[Namespace]]:
-    """Yield an empty namespace for each loan. Call it on the main thread, with the change lock held."""
+def taken_over(saved_vfs: Sequence[SavedVf]) -> Iterator[list[Namespace]]:
+    """Yield an empty namespace for each VF. Call it on the main thread, with the change lock held."""
     with ExitStack() as stack:
         for number in _ENDING_SIGNALS:
             if signal.getsignal(number) != signal.SIG_IGN:
                 stack.callback(signal.signal, number, signal.signal(number, _end))
-        namespaces = [Namespace() for _ in loans]
+        namespaces = [Namespace() for _ in saved_vfs]
         for namespace in namespaces:
             stack.callback(namespace.close)
-        stack.enter_context(_watched(partial(give_back, namespaces)))
+        stack.enter_context(_watched(partial(restore_vfs, namespaces)))
         try:
-            record.save(Record(journal.current_boot(), tuple(loans)))
+            record.save(Record(journal.current_boot(), tuple(saved_vfs)))
             yield namespaces
         finally:
             _ignore_signals()
-            give_back(namespaces)
+            restore_vfs(namespaces)
 
 
-def give_back(namespaces: Sequence[Namespace] = ()) -> bool:
+def restore_vfs(namespaces: Sequence[Namespace] = ()) -> bool:
     """Undo what the record lists, and say whether there was one. Hold the change lock.
 
     Each step looks before it acts, so it is safe after a set-up or a clean-up that stopped anywhere.
     """
     if (found := record.load()) is None:
         return False
-    # The VFs fall silent before their ports return to a bridge with other people's traffic.
+    # The VFs stop sending before their ports return to a bridge with other people's traffic.
     steps: list[Callable[[], None]] = [namespace.empty for namespace in namespaces]
-    steps.append(partial(bridge.remove, found.loans))
+    steps.append(partial(bridge.remove, found.saved_vfs))
     if found.boot_id == journal.current_boot():
-        steps.append(partial(_restore_links, found.loans))
+        steps.append(partial(_restore_links, found.saved_vfs))
     problems = []
     for step in [*steps, extack.sweep]:
         try:
@@ -81,41 +81,41 @@ def give_back(namespaces: Sequence[Namespace] = ()) -> bool:
     return True
 
 
-def _restore_links(loans: Sequence[Loan]) -> None:
+def _restore_links(saved_vfs: Sequence[SavedVf]) -> None:
     # A VF that someone has since unbound or passed through is theirs.
-    ours = [loan for loan in loans if sysfs.link_name(sysfs.pci_device(loan.vf) / "driver") == loan.driver]
+    ours = [saved for saved in saved_vfs if sysfs.link_name(sysfs.pci_device(saved.vf) / "driver") == saved.driver]
     deadline = time.monotonic() + _RETURN_SECONDS
     while not all(map(_netdev, ours)) and time.monotonic() < deadline:
         time.sleep(0.1)
     udev.settle()
     present = {link.name: link for link in links.read_links()}
-    for loan in loans:
-        netdev = present.get(_netdev(loan) or "") if loan in ours else None
-        # A netdev comes home down. If it is up, or away again, someone has begun to use it since.
-        free = netdev is not None and (loan.netdev.up or not netdev.up)
-        if representor := present.get(loan.representor.name):
+    for saved in saved_vfs:
+        netdev = present.get(_netdev(saved) or "") if saved in ours else None
+        # A netdev is down when it returns to the host. If it is up, or in another namespace, someone else uses it.
+        free = netdev is not None and (saved.netdev.up or not netdev.up)
+        if representor := present.get(saved.representor.name):
             if representor.master is None:
                 delete_ovs_filters(representor)
-            kept = replace(loan.representor, up=representor.up, mtu=representor.mtu)
-            _restore(representor, loan.representor if free else kept)
+            kept = replace(saved.representor, up=representor.up, mtu=representor.mtu)
+            set_link(representor, saved.representor if free else kept)
         if netdev and free:
-            _restore(netdev, loan.netdev)
+            set_link(netdev, saved.netdev)
 
 
-def _netdev(loan: Loan) -> str | None:
-    return next(iter(sysfs.entries(sysfs.pci_device(loan.vf) / "net")), None)
+def _netdev(saved: SavedVf) -> str | None:
+    return next(iter(sysfs.entries(sysfs.pci_device(saved.vf) / "net")), None)
 
 
-def _restore(link: Link, original: Device) -> None:
-    if link.mtu != original.mtu:
-        links.set_mtu(link, original.mtu)
-    if links.ipv6_enabled(link.name) != original.ipv6:
-        links.set_ipv6(link, original.ipv6)
-    if link.name != original.name:
-        with route_socket(f"renaming {link.name} back to {original.name}") as netlink:
-            netlink.link("set", index=link.index, ifname=original.name)
-    if link.up != original.up:
-        links.set_up(link, original.up)
+def set_link(link: Link, wanted: Device) -> None:
+    if link.mtu != wanted.mtu:
+        links.set_mtu(link, wanted.mtu)
+    if links.ipv6_enabled(link.name) != wanted.ipv6:
+        links.set_ipv6(link, wanted.ipv6)
+    if link.name != wanted.name:
+        with route_socket(f"renaming {link.name} back to {wanted.name}") as netlink:
+            netlink.link("set", index=link.index, ifname=wanted.name)
+    if link.up != wanted.up:
+        links.set_up(link, wanted.up)
 
 
 @contextmanager

@@ -12,14 +12,15 @@ from offload_checks.model.sample import PortCounters
 from offload_checks.selftest import bridge, endpoints, restore
 from offload_checks.selftest.choice import BadChoice, Wish, choose
 from offload_checks.selftest.echo import Echo
-from offload_checks.selftest.endpoints import End
+from offload_checks.selftest.endpoints import Endpoint
 from offload_checks.selftest.features import Feature, Wiring, rules
+from offload_checks.selftest.record import Device
 from ovs_flows import appctl, openflow
 from ovs_flows.database import read_switch
 from ovs_flows.errors import OvsError
 from ovs_flows.model import Switch
 from store.lock import change_lock
-from switchdev import ethtool, links, usage
+from switchdev import ethtool, usage
 from switchdev.errors import HostError
 from switchdev.inventory import observe
 from switchdev.model import Inventory, Route
@@ -47,8 +48,8 @@ class Subject:
 class Rig:
     subject: Subject
     inventory: Inventory  # from before the set-up
-    sender: End
-    receiver: End
+    sender: Endpoint
+    receiver: Endpoint
     echo: Echo
     missing: dict[str, str]  # why a feature could not be set up, by name
     counters: Callable[[], tuple[PortCounters, ...]]  # of the sender's and the receiver's representors
@@ -70,15 +71,15 @@ def set_up(wish: Wish, features: Sequence[Feature], say: Say) -> Iterator[Rig]:
         inventory, switch = observe(), read_switch()
         users = usage.users(inventory, [vf for nic in inventory.nics if nic.switchdev for vf in nic.vfs])
         nic, *vfs = choose(inventory, switch, wish, users, route.device if route else None)
-        taken = [restore.loan_of(vf, inventory, switch) for vf in vfs]
-        first, second = (loan.representor.name for loan in taken)
+        taken = [restore.save_vf(vf, inventory, switch) for vf in vfs]
+        first, second = (saved.representor.name for saved in taken)
         firmware = ethtool.driver_info(nic.uplink)[2] if nic.uplink else None
         subject = Subject(nic.pci, nic.driver, firmware, os.uname().release, switch.version, first, second, wish.peer)
-        say(f"borrowing VFs {vfs[0].index} and {vfs[1].index} of {nic.pci}")
-        with restore.borrowed(taken) as namespaces:
+        say(f"using VFs {vfs[0].index} and {vfs[1].index} of {nic.pci}")
+        with restore.taken_over(taken) as namespaces:
             sender, receiver = (
-                End(namespace, inventory.link[loan.netdev.name], inventory.link[loan.representor.name])
-                for namespace, loan in zip(namespaces, taken, strict=True)
+                Endpoint(namespace, inventory.link[saved.netdev.name], inventory.link[saved.representor.name])
+                for namespace, saved in zip(namespaces, taken, strict=True)
             )
             tunnels = sorted({feature.name for feature in features if feature.is_tunnel})
             missing = _connect(sender, receiver, features, bridge.create(switch, taken, tunnels, route))
@@ -93,7 +94,7 @@ def _locked(say: Say) -> AbstractContextManager[None]:
 
 
 def _recover() -> bool:
-    if restore.give_back():
+    if restore.restore_vfs():
         return True
     unrecorded = bridge.find(read_switch()) is not None
     if unrecorded:
@@ -108,17 +109,13 @@ def _route(peer: str) -> Route:
     return route
 
 
-def _connect(sender: End, receiver: End, features: Sequence[Feature], switch: Switch) -> dict[str, str]:
+def _connect(sender: Endpoint, receiver: Endpoint, features: Sequence[Feature], switch: Switch) -> dict[str, str]:
     """Return why some features can't be tested."""
-    for end in (sender, receiver):
-        # The host's own IPv6 chatter would count as delivered packets.
-        if links.ipv6_enabled(end.representor.name):
-            links.set_ipv6(end.representor, False)
-        if end.representor.mtu < endpoints.MTU:
-            links.set_mtu(end.representor, endpoints.MTU)
-        if not end.representor.up:
-            links.set_up(end.representor, True)
-        endpoints.move_in(end)
+    for endpoint in (sender, receiver):
+        # The host's own IPv6 packets would count as delivered packets.
+        representor = endpoint.representor
+        restore.set_link(representor, Device(representor.name, True, max(representor.mtu, endpoints.MTU), ipv6=False))
+        endpoints.move_in(endpoint)
     missing, tunnels = {}, {}
     for name, is_tunnel in {feature.name: feature.is_tunnel for feature in features}.items():
         try:
@@ -128,7 +125,7 @@ def _connect(sender: End, receiver: End, features: Sequence[Feature], switch: Sw
                 endpoints.add_vlan_device(receiver)
         except (HostError, OvsError) as error:
             missing[name] = str(error)
-    ports = [_ofport(switch, end.representor.name) for end in (sender, receiver)]
+    ports = [_ofport(switch, endpoint.representor.name) for endpoint in (sender, receiver)]
     wiring = Wiring(ports[0], ports[1], sender.mac, receiver.mac, tunnels)
     ready = [feature for feature in features if feature.name not in missing]
     # A datapath without conntrack refuses those rules, which must not take the others with them.
@@ -139,8 +136,8 @@ def _connect(sender: End, receiver: End, features: Sequence[Feature], switch: Sw
                 openflow.commit(bridge.NAME, [line for feature in group for line in rules(feature, wiring)])
         except OvsError as error:
             missing |= {feature.name: str(error) for feature in group}
-    for end in (sender, receiver):
-        endpoints.wait_for_carrier(end)
+    for endpoint in (sender, receiver):
+        endpoints.wait_for_carrier(endpoint)
     endpoints.add_addresses(sender, receiver, ready)
     return missing
 
@@ -152,8 +149,8 @@ def _ofport(switch: Switch, name: str) -> int:
     return interface.ofport
 
 
-def _counters(inventory: Inventory, *pair: End) -> tuple[PortCounters, ...]:
-    representors = tuple(end.representor for end in pair)
+def _counters(inventory: Inventory, *pair: Endpoint) -> tuple[PortCounters, ...]:
+    representors = tuple(endpoint.representor for endpoint in pair)
     ports = read_counters(HostState(replace(inventory, links=representors))).ports
     if gone := [link.name for link in representors if link.name not in ports]:
         raise HostError(f"{gone[0]} vanished during the test. Leave the VFs alone while it runs.")

@@ -226,7 +226,7 @@ def test_the_report():
 def test_the_record_is_versioned(tmp_path, monkeypatch):
     monkeypatch.setattr(record, "PATH", tmp_path / "state" / "selftest.json")
     device = record.Device("eth0", False, 1450, True)
-    saved = record.Record("boot", (record.Loan("0000:03:00.2", "mlx5_core", device, device, "br0", 4),))
+    saved = record.Record("boot", (record.SavedVf("0000:03:00.2", "mlx5_core", device, device, "br0", 4),))
     assert record.load() is None
     record.save(saved)
     assert record.load() == saved
