@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from agent.console.exits import Exit, require_root
-from agent.options.shared import config_option, force_option, json_option, stage_option
+from agent.options.shared import config_option, force_option, json_option, required_config, stage_option
 
 
 @click.command("apply")
@@ -18,8 +18,6 @@ def command(config_path: Path | None, stage: str, force: bool, as_json: bool) ->
 
     Each step is read back, and if one fails those before it are undone. It refuses to cut off a VF in use.
     """
-    from agent.options.config import required_config
-
     config = required_config(config_path)
     require_root("apply")
     from agent.bringup.change import change

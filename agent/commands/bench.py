@@ -64,9 +64,7 @@ def command(config_path: Path | None, as_json: bool, peer: str | None, serve: bo
     if serve:
         with choice as wish:
             if not campaign.serve(wish, options["wait"], progress):
-                raise Failure(
-                    Exit.BLIND, f"{peer} was silent for {options['wait']} s. Start both hosts' commands again."
-                )
+                raise Failure(Exit.BLIND, f"{peer} was silent for {options['wait']} s. Start again on both hosts.")
         if as_json:
             show_json({"schema": 1, "served": peer})
         return Exit.FINE

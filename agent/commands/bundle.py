@@ -12,7 +12,7 @@ import click
 
 from agent.console.exits import Exit, Failure, require_root
 from agent.console.terminal import complain, show_either
-from agent.options.shared import DEFAULT_CONFIG, config_option, json_option, number_option
+from agent.options.shared import DEFAULT_CONFIG, config_option, json_option, number_option, optional_config
 from store.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -70,7 +70,6 @@ def command(config_path: Path | None, as_json: bool, output: Path | None, redact
 
 
 def _collect(config_path: Path | None, redact: bool, timeout: float) -> "Bundle":
-    from agent.options.config import optional_config
     from agent.reports.bundle import with_report
     from offload_checks.bundle import gather, redaction
     from store.config.reader import SIZE_LIMIT

@@ -6,7 +6,7 @@ import click
 
 from agent.console.exits import Exit, require_root
 from agent.console.terminal import show_either
-from agent.options.shared import config_option, json_option
+from agent.options.shared import config_option, json_option, optional_config
 
 _LOAD_SECONDS = 1
 
@@ -19,7 +19,6 @@ def command(config_path: Path | None, as_json: bool) -> Exit:
 
     Changes nothing, and needs no config. Exits with 1 on a finding, and with 3 when any check could not run.
     """
-    from agent.options.config import optional_config
     from agent.reports.doctor import examination_json, examination_lines, exit_status
     from offload_checks.check import take_samples
     from offload_checks.doctor import examine

@@ -11,7 +11,7 @@ from agent.options.shared import config_option
 
 @click.command("init")
 @config_option
-def command(config_path: Path | None) -> Exit:
+def command(config_path: Path | None) -> None:
     """Print a commented config for this host's NICs.
 
     It reads no config and writes no file: redirect its output.
@@ -25,4 +25,3 @@ def command(config_path: Path | None) -> Exit:
         reasons = starter_config.unusable(inventory) or ["it has no PCI Ethernet device. Run inhw on the hypervisor."]
         raise Failure(Exit.FINDING, "\n".join(["no NIC of this host can offload:", *reasons]))
     show(starter_config.config_lines(inventory), wrap=False)  # a wrapped comment is no longer TOML
-    return Exit.FINE

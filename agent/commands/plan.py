@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from agent.console.exits import Exit, require_root
-from agent.options.shared import config_option, json_option, stage_option
+from agent.options.shared import config_option, json_option, required_config, stage_option
 
 
 @click.command("plan")
@@ -17,8 +17,6 @@ def command(config_path: Path | None, stage: str, as_json: bool) -> Exit:
 
     It changes nothing, and marks the steps that interrupt traffic.
     """
-    from agent.options.config import required_config
-
     config = required_config(config_path)
     require_root("plan")
     from agent.bringup.change import show_plan

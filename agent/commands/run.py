@@ -4,13 +4,13 @@ from pathlib import Path
 
 import click
 
-from agent.console.exits import Exit, require_root
+from agent.console.exits import require_root
 from agent.options.shared import config_option
 
 
 @click.command("run")
 @config_option
-def command(config_path: Path | None) -> Exit:
+def command(config_path: Path | None) -> None:
     """Run the service: serve metrics and repair drift.
 
     With no config it only observes. SIGHUP reloads the config. Stopping it never touches forwarding.
@@ -22,4 +22,3 @@ def command(config_path: Path | None) -> Exit:
     require_root("run")
     start_logging()
     service.run()
-    return Exit.FINE

@@ -1,6 +1,6 @@
 """`inhw selftest`: prove offload on this card, feature by feature."""
 
-from pathlib import Path
+from typing import Any
 
 import click
 
@@ -19,16 +19,7 @@ from offload_checks.selftest.features import FEATURES
 )
 @vf_options
 @click.option("--clean", is_flag=True, help="Only remove what a killed run has left.")
-def command(
-    config_path: Path | None,
-    as_json: bool,
-    names: tuple[str, ...],
-    nic: str | None,
-    vfs: tuple[str, ...],
-    peer: str | None,
-    wait: int,
-    clean: bool,
-) -> Exit:
+def command(as_json: bool, names: tuple[str, ...], peer: str | None, wait: int, clean: bool, **choice: Any) -> Exit:
     """Send traffic between two free VFs, and show which features the hardware counters prove offloaded.
 
     For VXLAN and GRE, run it on two hosts, each with the other's address as --peer. Exits with 1 when a feature
@@ -39,12 +30,16 @@ def command(
     from offload_checks.selftest.judge import Row
 
     if clean:
-        return _clean(as_json)
+        require_root("selftest")
+        cleaned = rig.clean(progress)
+        outcome = "Cleaned up after an earlier run." if cleaned else "Nothing to clean up."
+        show_either(as_json, {"schema": 1, "cleaned": cleaned}, [outcome])
+        return Exit.FINE
     if not peer and (tunnels := [name for name in names if FEATURES[name].is_tunnel]):
         raise click.UsageError(f"--feature {tunnels[0]} needs --peer, the other host of the tunnel.")
     asked = [feature for name, feature in FEATURES.items() if name in names or not names]
     features = [feature for feature in asked if peer or not feature.is_tunnel]
-    with vf_request("selftest", config_path, nic, vfs, peer) as wish, rig.set_up(wish, features, progress) as ready:
+    with vf_request("selftest", peer=peer, **choice) as wish, rig.set_up(wish, features, progress) as ready:
         with ready.echo.answering():
             rows = proof.prove(ready, features, wait, progress)
             if reached := [FEATURES[row.feature] for row in rows if FEATURES[row.feature].is_tunnel and row.delivered]:
@@ -55,13 +50,3 @@ def command(
         # Before the clean-up, whose failure should not cost the result.
         show_either(as_json, report_json(ready.subject, rows), report_lines(ready.subject, rows))
     return exit_status(rows)
-
-
-def _clean(as_json: bool) -> Exit:
-    from offload_checks.selftest import rig
-
-    require_root("selftest")
-    cleaned = rig.clean(progress)
-    outcome = "Cleaned up after an earlier run." if cleaned else "Nothing to clean up."
-    show_either(as_json, {"schema": 1, "cleaned": cleaned}, [outcome])
-    return Exit.FINE

@@ -18,7 +18,7 @@ from agent.options.shared import Number, checked_config_option, json_option, num
 if TYPE_CHECKING:
     from offload_checks.analysis.assessment import Report
 
-PLAIN_HEIGHT = 60
+_PLAIN_HEIGHT = 60
 
 
 @click.command("top")
@@ -47,7 +47,7 @@ def command(interval: float, count: int | None, as_json: bool) -> Exit:
             vms = [{"vm": vm, "ratio": paths.ratio, "packets": vars(paths)} for vm, paths in vm_packets(report).items()]
             show_json(report_json(report, False) | {"vms": vms})
         else:
-            show([*screen(report, PLAIN_HEIGHT, width_of(sys.stdout)), ""])
+            show([*screen(report, _PLAIN_HEIGHT, width_of(sys.stdout)), ""])
         if output_error():
             break
     return exit_status(report)

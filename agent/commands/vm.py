@@ -10,7 +10,7 @@ import click
 
 from agent.console.exits import Exit, Failure, require_root
 from agent.console.terminal import show, show_either
-from agent.options.shared import config_option, json_option, timeout_option
+from agent.options.shared import config_option, json_option, optional_config, timeout_option
 
 if TYPE_CHECKING:
     from libvirt_hooks.connection import Connection
@@ -30,9 +30,8 @@ def command() -> None:
     help="With transient, a plain `virsh migrate` works too.  [default: as before, at first agent]",
 )
 @config_option
-def enable(domain: str, macs: Sequence[str], teaming: str | None, config_path: Path | None) -> Exit:
+def enable(domain: str, macs: Sequence[str], teaming: str | None, config_path: Path | None) -> None:
     """Set up a domain's NICs as pairs, and say what is still missing."""
-    from agent.options.config import optional_config
     from agent.vms import pairs
     from libvirt_hooks.domain import Teaming
 
@@ -42,20 +41,18 @@ def enable(domain: str, macs: Sequence[str], teaming: str | None, config_path: P
         wanted = [mac.lower().replace("-", ":") for mac in macs]
         show(pairs.enable(connection, uuid, wanted, Teaming(teaming) if teaming else None))
         _show_status(connection, [uuid], config_path, as_json=False)
-    return Exit.FINE
 
 
 @command.command()
 @click.argument("domain")
 @config_option
-def disable(domain: str, config_path: Path | None) -> Exit:
+def disable(domain: str, config_path: Path | None) -> None:
     """Make a domain's NICs plain virtio again. If it runs, the service unplugs its VFs."""
     from agent.vms import pairs
 
     with _libvirt("disable") as connection:
         pairs.disable(connection, connection.find(domain))
     show([f"{domain} has no pairs."])
-    return Exit.FINE
 
 
 @command.command()
@@ -71,7 +68,7 @@ def status(domains: Sequence[str], config_path: Path | None, as_json: bool) -> E
 @command.command()
 @timeout_option
 @config_option
-def drain(timeout: float, config_path: Path | None) -> Exit:
+def drain(timeout: float, config_path: Path | None) -> None:
     """Move every VM to virtio and return all VFs, for NIC maintenance. It lasts over reboots, until undrain."""
     from agent.vms.waiting import require_service, wait_for
     from store import leases
@@ -85,13 +82,12 @@ def drain(timeout: float, config_path: Path | None) -> Exit:
         left = ", ".join(f"{lease.name} ({lease.vf}, {lease.phase})" for lease in leases.load().leases)
         raise Failure(Exit.FINDING, f"still leased after {timeout:g} s: {left}. The service keeps trying.")
     show(["Drained: no VM has a VF from the pool."])
-    return Exit.FINE
 
 
 @command.command()
 @timeout_option
 @config_option
-def undrain(timeout: float, config_path: Path | None) -> Exit:
+def undrain(timeout: float, config_path: Path | None) -> None:
     """Give the VMs their VFs back, also those that had been given up on."""
     from agent.vms.waiting import has_settled, require_service, wait_for
     from store import leases
@@ -112,7 +108,6 @@ def undrain(timeout: float, config_path: Path | None) -> Exit:
             Exit.FINDING, f"undrained, but still on virtio: {', '.join(sorted(lacking))}. See: inhw vm status"
         )
     show(["Undrained."])
-    return Exit.FINE
 
 
 @command.command()
@@ -120,7 +115,7 @@ def undrain(timeout: float, config_path: Path | None) -> Exit:
 @click.argument("file", required=False, type=click.Path(path_type=Path, readable=False))
 @timeout_option
 @config_option
-def save(domain: str, file: Path | None, timeout: float, config_path: Path | None) -> Exit:
+def save(domain: str, file: Path | None, timeout: float, config_path: Path | None) -> None:
     """Unplug a VM's VFs and save it: to FILE for `virsh restore`, or else for the next `virsh start`."""
     from agent.vms.migration import movable
     from agent.vms.waiting import unplugged
@@ -130,7 +125,6 @@ def save(domain: str, file: Path | None, timeout: float, config_path: Path | Non
         with unplugged(found, timeout):
             connection.save(found.definition.uuid, str(file.absolute()) if file else None)
     show([f"Saved {domain}."])
-    return Exit.FINE
 
 
 @contextmanager
@@ -144,7 +138,6 @@ def _libvirt(verb: str) -> Iterator["Connection"]:
 
 
 def _show_status(connection: "Connection", uuids: Sequence[str], config_path: Path | None, as_json: bool) -> Exit:
-    from agent.options.config import optional_config
     from agent.reports.vm import status_lines
     from agent.vms import pairs
     from store import leases

@@ -6,10 +6,10 @@ import os
 import sys
 from typing import Any
 
-_NOBODY_READS = (errno.EPIPE, errno.EIO, errno.ECONNRESET)  # a pipe, a terminal, a socket
+READER_LEFT = (errno.EPIPE, errno.EIO, errno.ECONNRESET)  # a pipe, a terminal, a socket
 
 
-class _Outlet(io.FileIO):
+class _ForgivingFile(io.FileIO):
     error: OSError | None = None
 
     def write(self, data: Any) -> int:
@@ -26,8 +26,8 @@ def guard() -> None:
 
 def _guarded(stream: Any) -> io.TextIOWrapper:
     if stream is None:  # it was closed before we started
-        return io.TextIOWrapper(_Outlet(os.devnull, "w"), errors="backslashreplace")
-    buffer = io.BufferedWriter(_Outlet(stream.fileno(), "w", closefd=False))
+        return io.TextIOWrapper(_ForgivingFile(os.devnull, "w"), errors="backslashreplace")
+    buffer = io.BufferedWriter(_ForgivingFile(stream.fileno(), "w", closefd=False))
     by_line = stream.line_buffering or stream.write_through
     return io.TextIOWrapper(buffer, stream.encoding, "backslashreplace", line_buffering=by_line)
 
@@ -35,9 +35,5 @@ def _guarded(stream: Any) -> io.TextIOWrapper:
 def output_error() -> OSError | None:
     """Flush standard output, and say why some of it did not arrive."""
     sys.stdout.flush()
-    outlet = getattr(sys.stdout.buffer, "raw", None)
-    return outlet.error if isinstance(outlet, _Outlet) else None
-
-
-def reader_left(error: OSError) -> bool:
-    return error.errno in _NOBODY_READS
+    file = getattr(sys.stdout.buffer, "raw", None)
+    return file.error if isinstance(file, _ForgivingFile) else None

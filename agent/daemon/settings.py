@@ -3,7 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from agent.options.config import optional_config
+from agent.options.shared import optional_config
 from store.config import Config, MetricsConfig
 from store.errors import ConfigError
 

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from ipaddress import ip_address
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -11,7 +11,7 @@ import click
 
 from agent.console.exits import Exit, Failure, require_root
 from agent.console.terminal import show
-from agent.options.shared import Command, number_option
+from agent.options.shared import Command, number_option, optional_config
 
 if TYPE_CHECKING:
     from offload_checks.selftest.choice import Wish
@@ -56,15 +56,13 @@ def vf_options(command: Command) -> Command:
 
 
 def progress(message: str) -> None:
-    with suppress(OSError):  # a terminal that has gone must not end the run half-way
-        show([message], sys.stderr)
+    show([message], sys.stderr)
 
 
 @contextmanager
 def vf_request(
     command: str, config_path: Path | None, nic: str | None, vfs: tuple[str, ...], peer: str | None
 ) -> Iterator["Wish"]:
-    from agent.options.config import optional_config
     from libvirt_hooks.vfs import pool
     from offload_checks.selftest.choice import BadChoice, NoVfs, Wish
     from store import leases

@@ -1,11 +1,15 @@
-"""Options that several commands share."""
+"""Options that several commands share, and the config that `--config` stands for."""
 
 import math
+import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
+
+if TYPE_CHECKING:
+    from store.config import Config
 
 DEFAULT_CONFIG = Path("/etc/inhw/config.toml")
 
@@ -28,11 +32,15 @@ def number_option(
     return click.option(flag, type=limits, default=default, show_default=True, metavar=unit, help=text)
 
 
-def _check_config(_context: click.Context, _option: click.Parameter, path: Path | None) -> None:
-    if path is not None:
-        from store.config import load
+def required_config(path: Path | None) -> "Config":
+    from store.config import load
 
-        load(path)
+    return load(path or DEFAULT_CONFIG)
+
+
+def optional_config(path: Path | None) -> "Config | None":
+    """None when no file was named and the default one doesn't exist. A named file must exist."""
+    return required_config(path) if path or os.path.lexists(DEFAULT_CONFIG) else None
 
 
 _CONFIG: dict[str, Any] = {
@@ -42,7 +50,9 @@ _CONFIG: dict[str, Any] = {
 }
 config_option = click.option("--config", "config_path", **_CONFIG)
 # For a command that needs nothing from the config. A mistyped path should still not pass.
-checked_config_option = click.option("--config", callback=_check_config, expose_value=False, **_CONFIG)
+checked_config_option = click.option(
+    "--config", callback=lambda _context, _option, path: path and required_config(path), expose_value=False, **_CONFIG
+)
 timeout_option = number_option(
     "--timeout", click.IntRange(1, 86400), 120, "How long to wait for VFs to be unplugged or plugged."
 )

@@ -13,6 +13,7 @@ _LIMITS = {
     "generator": "the generator could send no faster, so the path may do more. Try more --threads.",
     "max-rate": "the path kept up with --max-rate, so it may do more.",
 }
+_NEW_FLOW_FIELDS = ("requested", "offloaded", "seconds", "per_second", "generator_limited")
 # More than this share of an "offload on" trial on the CPU, and its figure is not the card's.
 _MOST_SLOW_PATH = 0.05
 
@@ -78,14 +79,7 @@ def report_json(benchmark: Benchmark) -> dict[str, Any]:
             }
             for case in benchmark.cases
         ],
-        "new_flows": flows
-        and {
-            "requested": flows.requested,
-            "offloaded": flows.offloaded,
-            "seconds": flows.seconds,
-            "per_second": flows.per_second,
-            "generator_limited": flows.generator_limited,
-        },
+        "new_flows": flows and {name: getattr(flows, name) for name in _NEW_FLOW_FIELDS},
     }
 
 

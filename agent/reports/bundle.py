@@ -3,7 +3,6 @@
 import io
 from dataclasses import asdict, replace
 from datetime import UTC, datetime
-from typing import IO
 
 from agent.console.exits import Exit, Failure
 from agent.console.layout import plain
@@ -40,9 +39,9 @@ def with_report(bundle: Bundle) -> Bundle:
     return replace(bundle, texts={"report.txt": report} | bundle.texts)
 
 
-def explain_bundle(data: bytes | IO[bytes], name: str, as_json: bool) -> Exit:
+def explain_bundle(data: bytes, name: str, as_json: bool) -> Exit:
     try:
-        return _explain(read(io.BytesIO(data) if isinstance(data, bytes) else data), as_json)
+        return _explain(read(io.BytesIO(data)), as_json)
     except BundleError as error:
         raise Failure(Exit.USAGE, plain(f"{name}: {error}")) from error
     except OverflowError as error:

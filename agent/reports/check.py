@@ -77,12 +77,11 @@ def report_json(report: Report, show_all: bool) -> dict[str, Any]:
 
 def report_lines(report: Report, show_all: bool) -> list[str]:
     owners = _Owners(report.sample.host)
-    flow_lines = cause_lines(report.verdicts, None if show_all else _PER_CAUSE, owners.label)
     sections = paragraphs(
         _headline(report),
         _port_lines(report, owners, show_all),
         (line for n in report.notices for line in (f"{n.id} ({n.subject}): {n.evidence}", f"  Fix: {n.fix}")),
-        flow_lines,
+        cause_lines(report.verdicts, None if show_all else _PER_CAUSE, owners.label),
         _healthy_lines(report, owners) if show_all else [],
         _trace_lines(report),
         [_conclusion(report)],

@@ -10,6 +10,7 @@ from switchdev import cards
 from switchdev.model import STEERING, Inventory, Nic, Vf
 
 Document = dict[str, Any]
+_VF_FIELDS = ("index", "pci", "driver", "netdev", "mac", "representor")
 LAG_WORDS = {"active": "LAG active", "roce": "LAG for RoCE only"}
 
 
@@ -64,12 +65,7 @@ def _nic(
 def _vf(vf: Vf, switch: Switch | None) -> Document:
     bridge, port, _ = (switch.interface if switch else {}).get(vf.representor or "", (None, None, None))
     return {
-        "index": vf.index,
-        "pci": vf.pci,
-        "driver": vf.driver,
-        "netdev": vf.netdev,
-        "mac": vf.mac,
-        "representor": vf.representor,
+        **{name: getattr(vf, name) for name in _VF_FIELDS},
         "bridge": bridge and bridge.name,
         "vlan": port and port.tag,
         "trunks": port.trunks if port else (),

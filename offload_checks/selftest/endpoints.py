@@ -40,7 +40,8 @@ def next_hop(feature: Feature, other: Endpoint) -> str:
 
 
 def move_in(endpoint: Endpoint) -> None:
-    endpoint.namespace.take(endpoint.netdev.index, endpoint.netdev.name)
+    with route_socket(f"moving {endpoint.netdev.name} into a namespace") as netlink:
+        netlink.link("set", index=endpoint.netdev.index, net_ns_fd=endpoint.namespace.descriptor)
     with endpoint.namespace.entered(), route_socket(f"bringing up {endpoint.netdev.name}") as netlink:
         index = socket.if_nametoindex(endpoint.netdev.name)
         for name, value in _NEIGHBOURS.items():

@@ -39,24 +39,20 @@ class Namespace:
     def __init__(self) -> None:
         with _returning():
             _check(_libc.unshare(_CLONE_NEWNET), "creating")
-            self._descriptor = os.open(_CURRENT, os.O_RDONLY)
+            self.descriptor = os.open(_CURRENT, os.O_RDONLY)
             # IPv6 would send packets of its own, and spoil exact counts.
             if (setting := Path(links.IPV6_SETTINGS, "default/disable_ipv6")).exists():
                 sysfs.write(setting, 1)
 
     def close(self) -> None:
-        os.close(self._descriptor)
+        os.close(self.descriptor)
 
     @contextmanager
     def entered(self) -> Iterator[int]:
         """Move this thread in. Sockets and files that it opens there stay there. Yields the namespace that it left."""
         with _returning() as home:
-            _check(_libc.setns(self._descriptor, _CLONE_NEWNET), "entering")
+            _check(_libc.setns(self.descriptor, _CLONE_NEWNET), "entering")
             yield home
-
-    def take(self, index: int, name: str) -> None:
-        with route_socket(f"moving {name} into a namespace") as netlink:
-            netlink.link("set", index=index, net_ns_fd=self._descriptor)
 
     def empty(self) -> None:
         """Move the VF back to the host now. The kernel would do it some time after the last socket has closed."""

@@ -230,6 +230,7 @@ def test_the_record_is_versioned(tmp_path, monkeypatch):
     assert record.load() is None
     record.save(saved)
     assert record.load() == saved
+    assert '"loans":[{"vf":"0000:03:00.2"' in record.PATH.read_text()  # as the first release wrote it
     for text, complaint in (('{"version": 2}', "Upgrade inhw"), ('{"version": 1}', "damaged"), ("[", "damaged")):
         record.PATH.write_text(text)
         with pytest.raises(StoreError, match=complaint):
