@@ -60,7 +60,7 @@ def _verdict(subject: Subject) -> Iterator[Clue]:
     """Only the last hardware table decides where the packet goes."""
     shape, last = subject.shape, subject.shape.tables[-1]
     names = {term.name for term in last}
-    if any(map(shape.is_port, last)) or "ingress" in names:
+    if any(map(shape.is_port, last)):
         if "drop" in names:
             yield Clue("nic-action", "an output and then drop", "likely")
     elif names & _VERDICTS == {"drop"}:

@@ -1,15 +1,22 @@
 """A flower filter, in the shape that `tc -j` gives it, as a Flow.
 
-Its match and actions are put into OVS's datapath syntax, so that one set of rules judges both kinds of
-dump. What OVS has no word for keeps tc's: `ingress(PORT)` hands a packet to the host's own stack.
+Printed values are turned back into what the kernel gave to tc. From there a pasted filter takes the same way
+into OVS's datapath syntax as one that was read over netlink.
 """
 
+import ipaddress
 import re
-from collections.abc import Iterable, Iterator
+import sys
+from collections.abc import Iterable
+from itertools import pairwise
 from typing import Any
 
+from offload_checks.dumps import limits
 from offload_checks.model.flows import Flow, Place, ufid_from_cookie
+from offload_checks.tc import actions, keys
+from offload_checks.tc.fields import Field, Verbatim, address, mac, native_decimal, native_hexadecimal
 from ovs_flows.datapath import number
+from switchdev.netlink import attribute
 
 Record = dict[str, Any]
 
@@ -28,19 +35,9 @@ _ETH_TYPES = {
     "cfm": 0x8902,
 }
 _PROTOCOLS = {"icmp": 1, "igmp": 2, "tcp": 6, "udp": 17, "esp": 50, "ah": 51, "icmpv6": 58, "l2tp": 115, "sctp": 132}
-_TRANSPORTS = {6: "tcp", 17: "udp", 132: "sctp"}
-_TUNNEL = {"enc_key_id": "tun_id", "enc_src_ip": "src", "enc_dst_ip": "dst", "enc_tos": "tos", "enc_dst_port": "tp_dst"}
-_ENCAP = {"key_id": "tun_id", "src_ip": "src", "dst_ip": "dst", "ttl": "ttl", "dst_port": "tp_dst"}
-_ARP = {"arp_sip": "sip", "arp_tip": "tip", "arp_op": "op", "arp_sha": "sha", "arp_tha": "tha"}
-_TUNNEL_FLAGS = {"tundf": "df", "tuncsum": "csum", "tunoam": "oam"}
-# The fields that pedit can change, by the offset of their 32-bit word.
-_REWRITTEN = {
-    "eth": {0: "dst", 4: "dst", 8: "src"},
-    "ipv4": {0: "tos", 8: "ttl", 12: "src", 16: "dst"},
-    "ipv6": {0: "tclass", 4: "hlimit"} | {offset: "src" if offset < 24 else "dst" for offset in range(8, 40, 4)},
-    "tcp": {0: "dst"},
-    "udp": {0: "dst"},
-}
+_NAMED_NUMBERS = _ETH_TYPES | _PROTOCOLS | {"request": 1, "reply": 2}
+_DECIMAL_MASKS = ("icmp_type", "icmp_code", "arp_op")  # tc prints the others in hex, mostly without saying so
+_TUNNEL_OPTIONS = {"geneve": 1, "vxlan": 2, "erspan": 3}
 _HEX = re.compile(r"(?:0x)?([0-9a-f]{1,8})")
 _COOKIE = re.compile(r"[0-9a-f]{32}")
 
@@ -57,115 +54,112 @@ def _count(value: object) -> int | None:
     return number(str(value))
 
 
-def _hex(value: object) -> int | None:
+def _hex(value: object) -> int:
     found = _HEX.fullmatch(str(value).lower())
-    return int(found[1], 16) if found else None
+    return int(found[1], 16) if found else 0
 
 
-def _term(name: str, source: Record, fields: dict[str, str], *more: str) -> str:
-    inner = [f"{field}={source[key]}" for key, field in fields.items() if source.get(key) is not None]
-    return f"{name}({','.join(filter(None, [*inner, *more]))})" if inner or any(more) else ""
+def _packed(field: Field, text: str, base: int) -> bytes:
+    """Raises ValueError or OverflowError."""
+    if field.spell is address:
+        return ipaddress.ip_address(text).packed
+    if field.spell is mac or field.size == 16:
+        return bytes.fromhex(text.replace(":", ""))
+    value = _NAMED_NUMBERS.get(text) or int(text, 16 if text.startswith("0x") else base)
+    return value.to_bytes(field.size, sys.byteorder if field.spell in (native_decimal, native_hexadecimal) else "big")
+
+
+def _packed_mask(field: Field, text: str) -> bytes:
+    if field.spell in (address, mac) and text.isdecimal():
+        return ((1 << 8 * field.size) - (1 << 8 * field.size - int(text))).to_bytes(field.size)
+    return _packed(field, text, 10 if field.printed in _DECIMAL_MASKS else 16)
+
+
+def _attributes(fields: Iterable[Field], record: Record) -> dict[int, bytes]:
+    found: dict[int, bytes] = {}
+    for field in (field for field in fields if field.printed in record):
+        value, _, mask = (whole := str(record[field.printed])).partition("/")
+        if field.spell is address and (":" in value) != (field.size == 16):
+            continue
+        try:
+            found[field.value] = _packed(field, value, 16 if field.printed == "ip_proto" else 10)
+            if field.mask and (mask := mask or str(record.get(f"{field.printed}_mask", ""))):
+                found[field.mask] = _packed_mask(field, mask)
+        except (ValueError, OverflowError):
+            found[field.value] = Verbatim(whole.encode(errors="replace"))
+    return found
+
+
+def _tunnel_options(record: Record) -> bytes:
+    printed = {name.partition("_opt")[0] for name in record if "_opt" in name}
+    return b"".join(attribute(kind, b"") for name, kind in _TUNNEL_OPTIONS.items() if name in printed)
+
+
+def _eth_type(value: object) -> bytes:
+    """tc prints a name, a number in hex, or a decimal one in brackets."""
+    text = str(value).lower()
+    found = _ETH_TYPES.get(text) or (_count(text.strip("[]")) if text.startswith("[") else _hex(text))
+    return found.to_bytes(2) if found and found <= 0xFFFF else b""
 
 
 def _flags(value: object) -> dict[str, bool]:
-    """`nofrag/firstfrag`, or the object that newer releases print."""
+    """From `nofrag/firstfrag`, from `+trk-new`, or from the object that newer releases print."""
     if isinstance(value, dict):
-        return {name: state is True for name, state in value.items()}
-    return {flag.removeprefix("no"): not flag.startswith("no") for flag in re.findall(r"[a-z]+", str(value or ""))}
+        return {name.removeprefix("tun"): state is True for name, state in value.items()}
+    return {name: not off for off, name in re.findall(r"(-|no)?(?:tun)?([a-z]+)", str(value or ""))}
 
 
-def _masked(keys: Record, name: str) -> str | None:
-    """tc prints a mask in hex, mostly without saying so, and in JSON under a key of its own."""
-    if name not in keys:
-        return None
-    value, _, mask = str(keys[name]).partition("/")
-    bits = _hex(mask or keys.get(f"{name}_mask"))
-    return value if bits is None else f"{value}/{bits:#x}"
+def _match(protocol: object, printed: Record) -> str:
+    found = _attributes((*keys.FIELDS, *keys.TRANSPORT_FIELDS.get(str(printed.get("ip_proto")), ())), printed)
+    innermost = printed.get("cvlan_ethtype") or printed.get("vlan_ethtype") or printed.get("eth_type") or protocol
+    found[keys.ETH_TYPE], found[keys.VLAN_ETH_TYPE] = _eth_type(innermost), _eth_type(printed.get("vlan_ethtype"))
+    found[keys.TUNNEL_OPTIONS] = _tunnel_options(printed)
+    if "mpls" in printed:
+        found[keys.MPLS_STACK] = b""
+    flags = _flags(printed.get("ip_flags")) | _flags(printed.get("enc_flags")) | _flags(printed.get("ct_state"))
+    return keys.match_text(found, flags, _eth_type(protocol))
 
 
-def _network(keys: Record, eth_type: int | None) -> Iterator[str]:
-    named = str(keys.get("ip_proto"))
-    protocol = _PROTOCOLS.get(named) or _hex(named)
-    flags = _flags(keys.get("ip_flags"))
-    fragment = None
-    if flags.get("frag") or flags.get("firstfrag"):
-        fragment = {True: "first", False: "later", None: "yes"}[flags.get("firstfrag")]
-    elif "frag" in flags:
-        fragment = "no"
-    name, tos, ttl = ("ipv6", "tclass", "hlimit") if eth_type == 0x86DD else ("ipv4", "tos", "ttl")
-    fields = {"src_ip": "src", "dst_ip": "dst", "ip_proto": "proto", "ip_tos": tos, "ip_ttl": ttl, "frag": "frag"}
-    yield _term(name, {**keys, "ip_proto": protocol, "frag": fragment}, fields)
-    yield _term(_TRANSPORTS.get(protocol or 0, "udp"), keys, {"src_port": "src", "dst_port": "dst"})
-    yield _term("icmpv6" if protocol == 58 else "icmp", keys, {"icmp_type": "type", "icmp_code": "code"})
+def _verdict(printed: object) -> int:
+    control = _record(printed)
+    operand = _count(control.get("chain") or control.get("jump")) or 0
+    return actions.VERDICTS.get(str(control.get("type")), actions.VERDICTS["pipe"]) | operand
 
 
-def _match(protocol: object, keys: Record) -> Iterator[str]:
-    keys = keys | {name: _masked(keys, name) for name in ("ip_tos", "ip_ttl", "enc_tos")}
-    flags = "".join(
-        "-+"[state] + _TUNNEL_FLAGS.get(flag, flag) for flag, state in _flags(keys.get("enc_flags")).items()
+def _options(kind: str, printed: Record) -> dict[int, bytes]:
+    found = _attributes(actions.FIELDS.get(kind, ()), printed)
+    if kind == "tunnel_key":
+        found[actions.TUNNEL_OPTIONS] = _tunnel_options(printed)
+        found[actions.NO_CHECKSUM] = bytes([printed.get("flag") != "csum"])
+        if printed.get("nofrag"):
+            found[actions.NO_FRAGMENTS] = b""
+    elif kind == "ct":
+        nat = ["nat", *str(printed["nat"]).split()] if "nat" in printed else []  # nat src addr FIRST-LAST
+        words = [*str(printed.get("action")).split(), *nat]
+        found[actions.CT_ACTION] = sum(actions.CT_FLAGS.get(word, 0) for word in set(words)).to_bytes(2, sys.byteorder)
+        found[actions.CT_HELPER] = str(printed.get("helper", "")).split("-", 2)[-1].encode(errors="replace")
+        found |= _attributes(actions.NAT_ADDRESS, {name: value.partition("-")[0] for name, value in pairwise(nat)})
+    return found
+
+
+def _action(printed: Record) -> actions.Action:
+    kind = str(printed.get("kind", "unknown"))
+    edits = [
+        actions.Edit(str(key.get("htype")), _hex(key.get("mask")), _hex(key.get("val")), _count(key.get("offset")) or 0)
+        for key in _records(printed.get("keys"))
+    ]
+    size = re.fullmatch(r"([0-9]{1,6})(K?)b", str(printed.get("mtu")))  # JSON leaves it out
+    return actions.Action(
+        kind,
+        _options(kind, printed),
+        "cookie" in printed,
+        _verdict(printed.get("control_action")),
+        str(printed.get("direction") or printed.get("mode") or printed.get(f"{kind}_action")),
+        str(printed.get("to_dev", "")),
+        edits,
+        str(int(size[1]) << (10 if size[2] else 0)) if size else "...",
+        _verdict(printed.get("conform_action", {"type": "pass"})),
     )
-    options = "geneve(...)" if any(name.startswith("geneve_opt") for name in keys) else ""
-    yield _term("tunnel", keys, _TUNNEL, options, flags and f"flags({flags})")
-    yield from (f"{name}({keys[name]})" for name in ("ct_state", "ct_zone", "ct_mark", "tcp_flags") if name in keys)
-    yield _term("eth", keys, {"src_mac": "src", "dst_mac": "dst"})
-    yield _term("vlan", keys, {"vlan_id": "vid", "vlan_prio": "pcp"})
-    yield _term("vlan", keys, {"cvlan_id": "vid", "cvlan_prio": "pcp"})
-    innermost = keys.get("cvlan_ethtype") or keys.get("vlan_ethtype") or keys.get("eth_type") or protocol
-    named = str(innermost).lower().strip("[]")
-    eth_type = _ETH_TYPES.get(named) or (_count(named) if str(innermost).startswith("[") else _hex(named))
-    if eth_type:
-        yield f"eth_type({eth_type:#06x})"
-    yield _term("arp", keys, _ARP)
-    yield _term("mpls", keys, {"mpls_label": "label", "mpls_bos": "bos"})
-    yield from _network(keys, eth_type)
-
-
-def _rewrites(keys: Iterable[Record]) -> str:
-    headers: dict[str, dict[str, str]] = {}
-    for key in keys:
-        header = str(key.get("htype"))
-        field = _REWRITTEN.get(header, {}).get(_count(key.get("offset")) or 0, "bytes")
-        changed = ~(_hex(key.get("mask")) or 0)  # pedit's mask holds the bits to keep
-        tos_bits = {"tos": changed >> 16 & 0xFF, "tclass": changed >> 20 & 0xFF}.get(field)
-        headers.setdefault(header if header in _REWRITTEN else "packet", {})[field] = (
-            "..." if tos_bits is None else f".../{tos_bits:#x}"
-        )
-    return ",".join(
-        f"set({header}({','.join(f'{field}={value}' for field, value in fields.items())}))"
-        for header, fields in headers.items()
-    )
-
-
-def _action(action: Record) -> str:
-    kind = str(action.get("kind", "unknown"))
-    control = _record(action.get("control_action"))
-    match kind:
-        case "mirred" if "to_dev" in action:
-            return f"ingress({action['to_dev']})" if action.get("direction") == "ingress" else str(action["to_dev"])
-        case "gact" if "chain" in control:
-            return f"recirc({_count(control['chain']) or 0:#x})"
-        case "gact":
-            return {"drop": "drop", "trap": "trap()", "pipe": ""}.get(str(control.get("type")), "accept()")
-        case "tunnel_key" if action.get("mode") == "set":
-            # tc prints a GRE tunnel's port as 0 or not at all.
-            fields = {**action, "dst_port": _count(action.get("dst_port")) or None}
-            return (
-                f"set({_term('tunnel', fields, _ENCAP, 'flags(csum)' if action.get('flag') == 'csum' else 'flags()')})"
-            )
-        case "tunnel_key" | "csum" | "skbedit":
-            return "set(skb_mark(...))" if "mark" in action else ""
-        case "pedit":
-            return _rewrites(_records(action.get("keys"))) or "set(packet(...))"
-        case "ct" if "clear" in str(action.get("action")):
-            return "ct_clear"
-        case "ct":
-            commit = "commit" if "commit" in str(action.get("action")) else ""
-            return _term("ct", action, {"zone": "zone", "helper": "helper"}, commit, "nat" * ("nat" in action)) or "ct"
-        case "vlan" | "mpls":
-            return f"{action.get(f'{kind}_action', 'modify')}_{kind}()"
-        case "police":
-            return "meter()"
-    return f"{kind}()"
 
 
 def _largest(stats: list[Record], name: str) -> int | None:
@@ -178,9 +172,11 @@ def flower_flow(record: Record, device: str | None, egress: bool = False) -> Flo
     handle = _count(options.get("handle"))
     if handle is None:
         return None
-    actions = _records(options.get("actions"))
+    listed = _records(options.get("actions"))
+    if sum(action.get("kind") == "police" for action in listed) > limits.MAX_DEPTH:  # each may nest the rest
+        raise limits.too_deep()
     # Flows share a meter, and its counters with it.
-    counted = [action for action in actions if action.get("kind") != "police"] or actions
+    counted = [action for action in listed if action.get("kind") != "police" or "cookie" in action] or listed
     stats = [_record(action.get("stats")) for action in counted]
     packets, hardware = _largest(stats, "packets"), _largest(stats, "hw_packets")
     # tc leaves out a hardware count of zero. in_hw_count is as old as that count, so it tells zero from unsupported.
@@ -191,18 +187,19 @@ def flower_flow(record: Record, device: str | None, egress: bool = False) -> Flo
         place = "hardware"
     elif options.get("not_in_hw") or options.get("skip_hw"):
         place = "software"
-    cookie = next((text for action in actions if _COOKIE.fullmatch(text := str(action.get("cookie")))), "")
+    cookie = next((text for action in listed if _COOKIE.fullmatch(text := str(action.get("cookie")))), "")
+    port, chain = str(record["dev"]) if "dev" in record else device, _count(record.get("chain")) or 0
     return Flow(
         ufid=ufid_from_cookie(bytes.fromhex(cookie)),
-        in_port=str(record["dev"]) if "dev" in record else device,
+        in_port=port,
         place=place,
         layer="tc",
         packets=packets,
         hardware_packets=hardware,
         bytes=_largest(stats, "bytes"),
-        chain=_count(record.get("chain")) or 0,
-        match=",".join(filter(None, _match(record.get("protocol"), _record(options.get("keys"))))),
-        actions=",".join(filter(None, map(_action, actions))) or None,
+        chain=chain,
+        match=keys.located(_match(record.get("protocol"), _record(options.get("keys"))), chain, port),
+        actions=actions.actions_text(list(map(_action, listed))) if listed else None,
         handle=handle,
         priority=_count(record.get("pref")),
         block=_count(record.get("block")),

@@ -197,7 +197,7 @@ def _add_once(filters: dict[object, Flow], flow: Flow) -> None:
     elif earlier is None or earlier.in_port in (None, flow.in_port):
         filters[where] = flow
     elif flow.in_port is None or flow.block:  # each member of a shared block shows the same filters
-        filters[where] = replace(flow, in_port=earlier.in_port)
+        filters[where] = replace(flow, in_port=earlier.in_port, match=earlier.match)
     else:
         filters[*where, flow.in_port] = flow
 

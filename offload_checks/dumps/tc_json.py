@@ -41,7 +41,8 @@ def _open(stack: _Stack, key: str | None, bracket: str) -> None:
     if isinstance(parent, list):
         parent.append(child)
     elif parent is not None and key:
-        parent[key] = child
+        # police prints both of its verdicts under one key.
+        parent["conform_action" if key == "control_action" and key in parent else key] = child
     stack.append(child)
     if len(stack) > limits.MAX_DEPTH:
         raise limits.too_deep()

@@ -7,16 +7,16 @@ import re
 from itertools import pairwise
 
 from offload_checks.dumps.flower import Record
+from offload_checks.tc import keys
 
 HEADER = re.compile(
     r"(?:^|(?<=\s))(?:deleted\s)?filter\s+(?:(?:dev|parent|block|protocol)\s+\S{1,32}\s+|(?:ingress|egress|root)\s+){0,6}"
     r"(?:pref\s+[0-9]|flower\b|(?:pref\s*)?$)"
 )
 _KEYS = frozenset(
-    """dst_mac src_mac eth_type vlan_id vlan_prio vlan_ethtype cvlan_id cvlan_prio cvlan_ethtype mpls_label mpls_bos
-    ip_proto ip_tos ip_ttl ip_flags src_ip dst_ip src_port dst_port tcp_flags icmp_type icmp_code arp_sip arp_tip
-    arp_op arp_sha arp_tha enc_dst_ip enc_src_ip enc_key_id enc_dst_port enc_tos enc_flags geneve_opt geneve_opts
-    ct_state ct_zone ct_mark""".split()  # noqa: SIM905
+    {field.printed for fields in (keys.FIELDS, *keys.TRANSPORT_FIELDS.values()) for field in fields}
+    | {"eth_type", "vlan_ethtype", "cvlan_ethtype", "mpls", "ip_flags", "enc_flags", "ct_state"}
+    | {"geneve_opt", "geneve_opts", "vxlan_opts", "erspan_opts"}
 )
 _FLAGS = ("in_hw", "not_in_hw", "skip_hw", "in_hw_count")
 _FIRST_WORDS = _KEYS | {*_FLAGS, "action", "Action", "index", "Sent", "backlog", "cookie", "key", "random", "ref"}
@@ -25,7 +25,8 @@ _INNER_WORDS = frozenset({"Sent", "pkt", "pipe", "stolen", "mask", "goto"})
 _ACTION = re.compile(r"action\s+order\s+[0-9]+\s*:")
 _SENT = re.compile(r"Sent (hardware )?([0-9]{1,20}) bytes ([0-9]{1,20}) pkt")
 _MIRRED = re.compile(r"(Ingress|Egress) \w{1,10} to device ([^\s()]{1,64})")
-_PEDIT = re.compile(r" at (?:([a-z0-9]{1,8})\+)?([0-9]{1,5}): (?:val|add) \w{1,8} mask (\w{1,8})")
+_PEDIT = re.compile(r" at (?P<htype>\w{1,8})\+(?P<offset>\d{1,5}): (?:val|add) (?P<val>\w{1,8}) mask (?P<mask>\w{1,8})")
+_CONTROL = re.compile(r"(?<=[ /])(pass|drop|pipe|stolen|trap|continue|goto|jump)(?![^ /])(?: (?:chain )?([0-9]{1,9}))?")
 _COOKIE = re.compile(r"cookie (?:len 16 )?([0-9a-f]{32})\b")
 _MOST_UNKNOWN_WORDS = 4
 
@@ -55,27 +56,27 @@ def _action(text: str) -> Record:
         return {}
     kind, text = words[0], " ".join(words)
     after = _following(words)
-    action: Record = {"kind": kind, "stats": {}}
+    # Most of an action is pairs of a name and a value, under the same names as in JSON.
+    action: Record = after | {"kind": kind, "stats": {}, "mode": after.get(kind)}
     for hardware, size, packets in _SENT.findall(text):
         for name, count in ({"hw_packets": packets} if hardware else {"bytes": size, "packets": packets}).items():
             action["stats"].setdefault(name, count)
     if cookie := _COOKIE.search(text):
         action["cookie"] = cookie[1]
+    for name, (verdict, operand) in zip(("control_action", "conform_action"), _CONTROL.findall(text), strict=False):
+        action[name] = {"type": verdict, "chain": operand}
     if kind == "mirred" and (found := _MIRRED.search(text)):
         action |= {"direction": found[1].lower(), "to_dev": found[2]}
-    elif kind == "gact":
-        goto = {"chain": after.get("chain")} if after.get("action") == "goto" else {}
-        action["control_action"] = {"type": after.get("action"), **goto}
     elif kind == "tunnel_key":
-        action |= {name: after[name] for name in ("src_ip", "dst_ip", "key_id", "dst_port", "ttl") if name in after}
-        action |= {"mode": after.get(kind), "flag": "csum" if "csum" in words else "nocsum"}
+        action |= {"flag": "csum" if "csum" in words else "nocsum", "nofrag": "nofrag" in words}
     elif kind == "pedit":
-        action["keys"] = [{"htype": htype, "offset": at, "mask": mask} for htype, at, mask in _PEDIT.findall(text)]
-    elif kind in ("ct", "skbedit"):
-        action |= {name: after[name] for name in ("zone", "helper", "nat", "mark") if name in after}
-        action["action"] = " ".join(word for word in words if word in ("commit", "clear"))
-    elif kind in ("vlan", "mpls"):
-        action[f"{kind}_action"] = after.get(kind)
+        action["keys"] = [
+            dict(zip(("htype", "offset", "val", "mask"), key, strict=True)) for key in _PEDIT.findall(text)
+        ]
+    elif kind == "ct":
+        action["action"] = " ".join(word for word in words if word in ("commit", "force", "clear"))
+        if "nat" in words:
+            action["nat"] = " ".join(words[words.index("nat") + 1 :][:3])
     return action
 
 

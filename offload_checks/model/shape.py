@@ -25,7 +25,7 @@ IPV4, IPV6 = 0x0800, 0x86DD
 ICMP, IGMP, TCP, UDP, GRE, ICMPV6, SCTP, UDPLITE = 1, 2, 6, 17, 47, 58, 132, 136
 # What OVS can turn into tc actions, in its newest release.
 TC_ACTIONS = _BARE_ACTIONS - {"pop_eth", "pop_nsh"} | frozenset(
-    {"set", "recirc", "meter", "check_pkt_len", "push_vlan", "push_mpls", "pop_mpls", "ingress"}
+    {"set", "recirc", "meter", "check_pkt_len", "push_vlan", "push_mpls", "pop_mpls"}
 )
 
 
@@ -100,7 +100,7 @@ class Shape:
 
     @staticmethod
     def is_port(term: Term) -> bool:
-        return term.arguments is None and term.name not in _BARE_ACTIONS
+        return term.name not in _BARE_ACTIONS if term.arguments is None else term.name == "ingress"
 
     def ip(self, v4: str, v6: str) -> str | None:
         return self.fields.get(f"ipv4.{v4}") or self.fields.get(f"ipv6.{v6}")
@@ -138,8 +138,8 @@ class Shape:
         outputs = []
         tunnel, changes, fresh = None, 0, False
         for term in self.actions:
-            if self.is_port(term) or term.name == "ingress":
-                to_host = not self.is_port(term)
+            if self.is_port(term):
+                to_host = term.arguments is not None
                 outputs.append(Output(term.arguments or "" if to_host else term.name, tunnel, to_host, changes, fresh))
                 fresh = False
             elif term.name == "set" and (term.arguments or "").startswith("tunnel("):

@@ -1,1 +1,1 @@
-"""Qdiscs and flower filters, read over netlink."""
+"""Qdiscs and flower filters, read over netlink, and their translation into datapath flows."""

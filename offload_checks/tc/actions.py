@@ -5,9 +5,11 @@ The numbers are those of linux/tc_act/*.h. Steps that OVS adds by itself, such a
 
 import struct
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from offload_checks.tc.fields import (
+    Attributes,
+    Field,
     Spelling,
     address,
     decimal,
@@ -25,76 +27,109 @@ from switchdev.netlink import attributes, every, number, spans, text
 
 _PARAMETERS = {"ct": 1, "csum": 1, "police": 1, "pedit": 4}  # the attribute of each kind's struct; otherwise 2
 _TIMES = {"ct": 2, "csum": 2, "police": 6}  # ... and of when it was last used; otherwise 1
-_OK, _SHOT, _TRAP, _JUMP, _GOTO_CHAIN, _OPERAND = 0, 2, 8, 1, 2, (1 << 28) - 1
-_COMMIT, _FORCE, _CLEAR, _NAT, _NAT_SOURCE, _NAT_DESTINATION = 1, 2, 4, 8, 16, 32
-_POLICE_RESULT = 5
-
-_ENCAPSULATION: tuple[tuple[str, Spelling, int], ...] = (
-    ("src", address, 3),
-    ("dst", address, 4),
-    ("ipv6_src", address, 5),
-    ("ipv6_dst", address, 6),
-    ("tos", hexadecimal, 12),
-    ("ttl", decimal, 13),
-    ("tp_dst", decimal, 9),
-)
-_TUNNEL_ID, _NO_CHECKSUM, _TUNNEL_OPTIONS, _NO_FRAGMENTS = 7, 10, 11, 14
+VERDICTS = {"pass": 0, "drop": 2, "pipe": 3, "stolen": 4, "trap": 8, "jump": 1 << 28, "goto": 2 << 28}
+_OPERAND = (1 << 28) - 1  # a jump's length or a goto's chain, in the low bits of its verdict
+CT_FLAGS = {"commit": 1, "force": 2, "clear": 4, "nat": 8, "src": 16, "dst": 32}
+CT_ACTION, CT_HELPER, NO_CHECKSUM, TUNNEL_OPTIONS, NO_FRAGMENTS = 3, 16, 10, 11, 14
+_POLICE_RESULT, _TUNNEL_ID = 5, 7
+_UNSET = ("0", "0/0", "0.0.0.0", "::")
+# By the number in an action's struct, in the words of the tc program.
+_OPERATIONS = {
+    "mirred": {1: "egress", 2: "egress", 3: "ingress", 4: "ingress"},
+    "tunnel_key": {1: "set"},
+    "vlan": {1: "pop", 2: "push"},
+    "mpls": {1: "pop", 2: "push"},
+}
+FIELDS = {
+    "tunnel_key": (
+        Field("tun_id", "key_id", hexadecimal, 4, _TUNNEL_ID),
+        Field("src", "src_ip", address, 4, 3),
+        Field("dst", "dst_ip", address, 4, 4),
+        Field("ipv6_src", "src_ip", address, 16, 5),
+        Field("ipv6_dst", "dst_ip", address, 16, 6),
+        Field("tos", "tos", hexadecimal, 1, 12),
+        Field("ttl", "ttl", decimal, 1, 13),
+        Field("tp_dst", "dst_port", decimal, 2, 9),
+    ),
+    "ct": (
+        Field("zone", "zone", native_decimal, 2, 4),
+        Field("mark", "mark", native_hexadecimal, 4, 5, 6),
+        Field("label", "label", native_hexadecimal, 16, 7, 8),
+    ),
+    "vlan": (Field("vid", "id", native_decimal, 2, 3), Field("pcp", "priority", decimal, 1, 6)),
+    "mpls": (Field("label", "label", native_decimal, 4, 5), Field("eth_type", "protocol", hexadecimal, 2, 4)),
+    "skbedit": (Field("mark", "mark", native_hexadecimal, 4, 5),),
+}
+NAT_ADDRESS = Field("", "addr", address, 4, 9), Field("", "addr", address, 16, 11)
 
 _EDIT = struct.Struct("=4s4sI12x")  # the bits to keep, the value, the offset
 _FIRST_EDIT, _EDITED_HEADERS, _EDITED_HEADER, _LONGEST_HEADER = 24, 5, 6, 40
 _PORTS = (("src", decimal, 0, 16), ("dst", decimal, 16, 16))
 # Each field's first bit and width.
-_HEADERS: dict[int, tuple[str, tuple[tuple[str, Spelling, int, int], ...]]] = {
-    1: ("eth", (("src", mac, 48, 48), ("dst", mac, 0, 48))),
-    2: (
-        "ipv4",
-        (("src", address, 96, 32), ("dst", address, 128, 32), ("tos", hexadecimal, 8, 8), ("ttl", decimal, 64, 8)),
+_HEADERS: dict[str, tuple[tuple[str, Spelling, int, int], ...]] = {
+    "eth": (("src", mac, 48, 48), ("dst", mac, 0, 48)),
+    "ipv4": (("src", address, 96, 32), ("dst", address, 128, 32), ("tos", hexadecimal, 8, 8), ("ttl", decimal, 64, 8)),
+    "ipv6": (
+        ("src", address, 64, 128),
+        ("dst", address, 192, 128),
+        ("tclass", hexadecimal, 4, 8),
+        ("hlimit", decimal, 56, 8),
     ),
-    3: (
-        "ipv6",
-        (
-            ("src", address, 64, 128),
-            ("dst", address, 192, 128),
-            ("tclass", hexadecimal, 4, 8),
-            ("hlimit", decimal, 56, 8),
-        ),
-    ),
-    4: ("tcp", _PORTS),
-    5: ("udp", _PORTS),
+    "tcp": _PORTS,
+    "udp": _PORTS,
 }
+_HEADER_TYPES = dict(enumerate(_HEADERS, 1))
 
 
-@dataclass(frozen=True)
-class _Action:
+class Edit(NamedTuple):
+    """What pedit does to one 32-bit word of a header."""
+
+    header: str
+    kept: int  # the bits that it leaves alone
+    value: int
+    offset: int
+
+
+class Action(NamedTuple):
+    """One tc action, whether netlink gave it or the tc program printed it."""
+
     kind: str
-    options: dict[int, bytes]
+    options: Attributes
     has_cookie: bool
-
-    @property
-    def parameters(self) -> bytes:
-        return self.options.get(_PARAMETERS.get(self.kind, 2), b"")
-
-    def word(self, offset: int) -> int:
-        return number(self.parameters[offset : offset + 4])
-
-    @property
-    def verdict(self) -> int:
-        return self.word(4 if self.kind == "police" else 8)
-
-    def field(self, name: str, spell: Spelling, value: int, mask: int | None = None) -> str:
-        """Nothing when it is absent or zero."""
-        found = self.options.get(value, b"")
-        bits = self.options.get(mask) if mask else None
-        return f"{name}={masked(spell, found, bits)}" if any(found) or any(bits or b"") else ""
+    verdict: int
+    operation: str | None
+    port: str = ""  # of mirred
+    edits: Sequence[Edit] = ()
+    mtu: str = "..."  # of police, as is the next
+    conforming_verdict: int = 0
 
 
-def actions_text(listed: bytes, port_name: Callable[[int], str]) -> str:
-    found = (attributes(listed[start:end]) for _, start, end in spans(listed, 0, len(listed)))
-    actions = [
-        _Action(text(each.get(ACT_KIND, b"")), attributes(each.get(ACT_OPTIONS, b"")), ACT_COOKIE in each)
-        for each in found
-    ]
-    return joined(*_sequence(actions, port_name))
+def decode_actions(listed: bytes, port_name: Callable[[int], str]) -> list[Action]:
+    return [_decode(attributes(listed[start:end]), port_name) for _, start, end in spans(listed, 0, len(listed))]
+
+
+def _decode(found: Attributes, port_name: Callable[[int], str]) -> Action:
+    kind, options = text(found.get(ACT_KIND, b"")), attributes(found.get(ACT_OPTIONS, b""))
+    parameters = options.get(_PARAMETERS.get(kind, 2), b"")
+
+    def word(offset: int) -> int:
+        return number(parameters[offset : offset + 4])
+
+    action = Action(kind, options, ACT_COOKIE in found, word(8), _OPERATIONS.get(kind, {}).get(word(20)))
+    if kind == "police":
+        result = number(options.get(_POLICE_RESULT, b""))
+        return action._replace(verdict=word(4), mtu=str(word(16)), conforming_verdict=result)
+    if kind == "pedit":
+        return action._replace(edits=list(_edits(options, parameters[_FIRST_EDIT:])))
+    return action._replace(port=port_name(word(24))) if kind == "mirred" else action
+
+
+def _edits(options: Attributes, packed: bytes) -> Iterator[Edit]:
+    headers = every(options.get(_EDITED_HEADERS, b""), _EDITED_HEADER)
+    edits = _EDIT.iter_unpack(packed[: len(packed) // _EDIT.size * _EDIT.size])
+    for header, (kept, value, offset) in zip(headers, edits, strict=False):
+        name = _HEADER_TYPES.get(number(attributes(header).get(1, b"")), "")
+        yield Edit(name, int.from_bytes(kept), int.from_bytes(value), offset)
 
 
 def bookkeeping(kind: str, option: int, start: int) -> tuple[Span, ...]:
@@ -107,107 +142,111 @@ def bookkeeping(kind: str, option: int, start: int) -> tuple[Span, ...]:
     return ()
 
 
-def _sequence(actions: Sequence[_Action], port_name: Callable[[int], str]) -> Iterator[str]:
-    position = 0
+def actions_text(actions: Sequence[Action]) -> str:
+    texts, position = [], 0
     while position < len(actions):
         action = actions[position]
         position += 1
         if action.kind != "police" or not action.has_cookie:
-            yield _action(action, port_name)
+            texts.append(_action(action))
             continue
         # A length check. Short packets jump over the actions for long ones, whose last jumps over theirs or stops.
-        result = number(action.options.get(_POLICE_RESULT, b""))
-        long = actions[position:][: _skipped(result)]
+        long = actions[position:][: _skipped(action.conforming_verdict)]
         position += len(long)
         short = actions[position:][: _skipped((long[-1] if long else action).verdict)]
         position += len(short)
-        branches = (joined(*_sequence(branch, port_name)) or "drop" for branch in (long, short))
-        yield "check_pkt_len(size={},gt({}),le({}))".format(action.word(16), *branches)
+        branches = (actions_text(branch) or "drop" for branch in (long, short))
+        texts.append("check_pkt_len(size={},gt({}),le({}))".format(action.mtu, *branches))
+    return joined(*texts)
 
 
 def _skipped(verdict: int) -> int | None:
     """How many of the actions that follow are passed over. None: all."""
-    if verdict >> 28 == _JUMP:
+    if verdict & ~_OPERAND == VERDICTS["jump"]:
         return verdict & _OPERAND
-    return 0 if verdict == 3 else None  # TC_ACT_PIPE
+    return 0 if verdict == VERDICTS["pipe"] else None
 
 
-def _action(action: _Action, port_name: Callable[[int], str]) -> str:
-    operation = action.word(20)
-    match action.kind:
-        case "mirred":
-            return port_name(action.word(24))
-        case "gact" if action.verdict >> 28 == _GOTO_CHAIN:
+def _action(action: Action) -> str:
+    match action.kind, action.operation:
+        case "mirred", "ingress":  # OVS has no word for this: the packet goes to the host's own stack
+            return f"ingress({action.port})"
+        case "mirred", "egress":
+            return action.port
+        case "gact", _ if action.verdict & ~_OPERAND == VERDICTS["goto"]:
             return f"recirc({action.verdict & _OPERAND:#x})"
-        case "gact":
-            return {_OK: "accept()", _SHOT: "drop", _TRAP: "trap()"}.get(action.verdict, "")
-        case "tunnel_key":
-            return _encapsulation(action) if operation == 1 else ""
-        case "pedit":
-            return joined(*_rewrites(action)) or "set(packet(...))"
-        case "ct":
+        case "gact", _:
+            texts = {VERDICTS["pass"]: "accept()", VERDICTS["drop"]: "drop", VERDICTS["trap"]: "trap()"}
+            return texts.get(action.verdict, "")
+        case "tunnel_key", "set":
+            return _encapsulation(action)
+        case "pedit", _:
+            return joined(*_rewrites(action.edits)) or "set(packet(...))"
+        case "ct", _:
             return _conntrack(action)
-        case "vlan" if operation == 1:
+        case "vlan", "pop":
             return "pop_vlan"
-        case "vlan":
-            tag = f"vid={number(action.options.get(3, b''))},pcp={number(action.options.get(6, b''))}"
-            return f"{'push' if operation == 2 else 'modify'}_vlan({tag})"
-        case "mpls":
-            fields = joined(action.field("label", native_decimal, 5), action.field("eth_type", hexadecimal, 4))
-            return {1: "pop_mpls({})", 2: "push_mpls({})"}.get(operation, "set(mpls({}))").format(fields)
-        case "police":
+        case "vlan", operation:
+            tag = (f"{field.name}={field.read(action.options) or 0}" for field in FIELDS["vlan"])
+            return term("push_vlan" if operation == "push" else "modify_vlan", *tag)
+        case "mpls", "pop" | "push":
+            return f"{action.operation}_mpls({_fields(action)})"
+        case "mpls", _:
+            return f"set(mpls({_fields(action)}))"
+        case "police", _:
             return "meter(...)"
-        case "csum" | "skbedit":
+        case "skbedit", _:
+            return term("set", term("skb_mark", FIELDS["skbedit"][0].read(action.options)))
+        case "csum" | "tunnel_key", _:
             return ""
     return f"{action.kind}()"
 
 
-def _encapsulation(action: _Action) -> str:
+def _fields(action: Action) -> str:
+    """The kernel reports zero for a field that was never set. Only a tunnel's id is absent then."""
+    values = ((field.name, field.read(action.options)) for field in FIELDS[action.kind])
+    return joined(*(f"{name}={value}" for name, value in values if value and (value not in _UNSET or name == "tun_id")))
+
+
+def _encapsulation(action: Action) -> str:
     options = action.options
-    flags = {"df": _NO_FRAGMENTS in options, "csum": options.get(_NO_CHECKSUM) == b"\0", "key": _TUNNEL_ID in options}
+    flags = {"df": NO_FRAGMENTS in options, "csum": options.get(NO_CHECKSUM) == b"\0", "key": _TUNNEL_ID in options}
     header = joined(
-        f"tun_id={hexadecimal(options[_TUNNEL_ID])}" if _TUNNEL_ID in options else "",
-        *(action.field(*field) for field in _ENCAPSULATION),
-        tunnel_options(options.get(_TUNNEL_OPTIONS, b"")),
+        _fields(action),
+        tunnel_options(options.get(TUNNEL_OPTIONS, b"")),
         f"flags({'|'.join(flag for flag, is_set in flags.items() if is_set)})",
     )
     return f"set(tunnel({header}))"
 
 
-def _conntrack(action: _Action) -> str:
-    flags = number(action.options.get(3, b""))
-    if flags & _CLEAR:
+def _conntrack(action: Action) -> str:
+    options = action.options
+    flags = {name for name, bit in CT_FLAGS.items() if number(options.get(CT_ACTION, b"")) & bit}
+    if "clear" in flags:
         return "ct_clear"
-    side = "src" if flags & _NAT_SOURCE else "dst" if flags & _NAT_DESTINATION else None
-    translation = side and (action.field(side, address, 9) or action.field(side, address, 11) or side)
+    side = next((side for side in ("src", "dst") if side in flags), "")
+    translated = joined(*(value for field in NAT_ADDRESS if (value := field.read(options)) not in _UNSET))
     parts = joined(
-        "force_commit" if flags & _FORCE else "commit" if flags & _COMMIT else "",
-        action.field("zone", native_decimal, 4),
-        action.field("mark", native_hexadecimal, 5, 6),
-        action.field("label", native_hexadecimal, 7, 8),
-        action.field("helper", text, 16),
-        f"nat({translation})" if translation else "nat" if flags & _NAT else "",
+        "force_commit" if "force" in flags else "commit" * ("commit" in flags),
+        _fields(action),
+        f"helper={text(options[CT_HELPER])}" if options.get(CT_HELPER) else "",
+        term("nat", f"{side}={translated}" if side and translated else side) or "nat" * ("nat" in flags),
     )
     return term("ct", parts) or "ct"
 
 
-def _rewrites(action: _Action) -> Iterator[str]:
+def _rewrites(edits: Sequence[Edit]) -> Iterator[str]:
     """pedit changes 32 bits at a time, so its edits are first laid over a blank header."""
-    edits = action.parameters[_FIRST_EDIT:]
-    kinds = (
-        number(attributes(each).get(1, b"")) for each in every(action.options.get(_EDITED_HEADERS, b""), _EDITED_HEADER)
-    )
-    headers: dict[int, tuple[int, int]] = {}
-    for kind, (kept, value, offset) in zip(kinds, _EDIT.iter_unpack(edits[: len(edits) // 24 * 24]), strict=False):
-        if kind in _HEADERS and offset + 4 <= _LONGEST_HEADER:
-            shift, (values, masks) = 8 * (_LONGEST_HEADER - 4 - offset), headers.get(kind, (0, 0))
-            changed = ~int.from_bytes(kept) & 0xFFFFFFFF
-            headers[kind] = values | (int.from_bytes(value) & changed) << shift, masks | changed << shift
-    for kind, (values, masks) in headers.items():
-        name, fields = _HEADERS[kind]
+    headers: dict[str, tuple[int, int]] = {}
+    for name, kept, value, offset in edits:
+        if name in _HEADERS and offset + 4 <= _LONGEST_HEADER:
+            shift, (values, masks) = 8 * (_LONGEST_HEADER - 4 - offset), headers.get(name, (0, 0))
+            changed = ~kept & 0xFFFFFFFF
+            headers[name] = values | (value & changed) << shift, masks | changed << shift
+    for name, (values, masks) in headers.items():
         parts = (
             f"{field}={masked(spell, _bits(values, first, width), mask)}"
-            for field, spell, first, width in fields
+            for field, spell, first, width in _HEADERS[name]
             if any(mask := _bits(masks, first, width))
         )
         yield term("set", term(name, *parts))

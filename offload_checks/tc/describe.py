@@ -17,7 +17,6 @@ from offload_checks.model.sample import Hook
 from offload_checks.model.shape import skeleton
 from offload_checks.tc import actions, dump, keys
 from offload_checks.tc.datagrams import Sorter
-from offload_checks.tc.fields import joined
 from offload_checks.tc.layout import (
     ACT_COOKIE,
     ACT_KIND,
@@ -46,12 +45,11 @@ class Text(NamedTuple):
     """The match lacks the chain and the port, so that all ports can share it."""
 
     match: str
-    actions: str | None
+    actions: str
     chain: int
 
-    def on(self, port: str) -> dict[str, str | None]:
-        stage = f"{self.chain:#x}" if self.chain else "0"
-        return {"match": joined(f"recirc_id({stage}),in_port({port})", self.match), "actions": self.actions}
+    def on(self, port: str) -> dict[str, str]:
+        return {"match": keys.located(self.match, self.chain, port), "actions": self.actions}
 
 
 class _Outlines(NamedTuple):
@@ -129,8 +127,8 @@ class Describer:
         options = attributes(top.get(TCA_OPTIONS, b""))
         protocol = socket.ntohs(TCMSG.unpack_from(message)[-1] & 0xFFFF).to_bytes(2)
         return Text(
-            keys.match_text(options, protocol),
-            actions.actions_text(options.get(FLOWER_ACT, b""), self._port_name) or None,
+            keys.match_text(options, keys.matched_flags(options), protocol),
+            actions.actions_text(actions.decode_actions(options.get(FLOWER_ACT, b""), self._port_name)),
             number(top.get(TCA_CHAIN, b"")),
         )
 

@@ -1,13 +1,33 @@
 """Values and their masks, spelled as Open vSwitch spells them in a datapath flow."""
 
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 from switchdev.netlink import Damaged, attributes, number
 
+Attributes = Mapping[int, bytes]
 Spelling = Callable[[bytes], str]
 
 _TUNNEL_OPTIONS = {1: "geneve(...)", 2: "vxlan(gbp(...))", 3: "erspan(...)"}
+
+
+class Verbatim(bytes):
+    """A pasted value that is no number or address, such as one that its author has blanked out."""
+
+
+class Field(NamedTuple):
+    name: str  # in a datapath flow
+    printed: str  # in what the tc program prints
+    spell: Spelling
+    size: int
+    value: int  # the attribute that holds it
+    mask: int | None = None
+
+    def read(self, found: Attributes) -> str:
+        if (value := found.get(self.value)) is None:
+            return ""
+        return value.decode() if isinstance(value, Verbatim) else masked(self.spell, value, found.get(self.mask or -1))
 
 
 def mac(value: bytes) -> str:

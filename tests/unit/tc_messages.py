@@ -50,3 +50,17 @@ def parameters(verdict=4, *more, index=1):
 
 def redirect(port=1, index=1, **counters):
     return action(options=attr(2, parameters(4, 1, port, index=index)) + attr(1, u32(index) * 8), **counters)
+
+
+def other(kind, *options, cookie=None):
+    return action(kind, cookie=cookie, options=b"".join(attr(*each) for each in options))
+
+
+def pedit(*edits):
+    keys = b"".join(bytes.fromhex(kept + value) + u32(offset) + bytes(12) for _, offset, kept, value in edits)
+    headers = b"".join(attr(6, attr(1, struct.pack("=H", header))) for header, *_ in edits)
+    return other("pedit", (5, headers), (4, parameters(3, len(edits)) + keys))
+
+
+def length_check(jump, verdict=3):
+    return other("police", (1, struct.pack("=5I36x", 1, verdict, 0, 0, 1400)), (5, u32(jump)), cookie=COOKIE)

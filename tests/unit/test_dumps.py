@@ -126,7 +126,7 @@ def test_text_and_json_give_the_same_filters():
     first, second = flows(TC)
     assert flows(TC_JSON) == flows(PRETTY) == [first, second]
     assert (first.place, first.packets, first.software_packets, first.handle) == ("hardware", 90000, 2, 1)
-    assert second.actions == "set(tunnel(tun_id=42,src=10.9.0.1,dst=10.9.0.2,ttl=64,flags(csum))),gre_sys"
+    assert second.actions == "set(tunnel(tun_id=0x2a,src=10.9.0.1,dst=10.9.0.2,ttl=64,flags(csum|key))),gre_sys"
 
 
 def test_files_are_joined_by_ufid_and_a_repeat_counts_once():
@@ -213,7 +213,8 @@ def test_old_tc_and_other_classifiers():
     """
     old, unmarked = flows(text)
     assert (old.ufid, old.place, old.packets, old.software_packets) == (None, "hardware", 10, None)
-    assert (old.match, old.actions) == ("vlan(vid=5),eth_type(0x0806)", "pop_vlan(),eth2")
+    assert old.match == "recirc_id(0),eth_type(0x8100),vlan(vid=5),encap(eth_type(0x0806))"
+    assert old.actions == "pop_vlan,eth2"
     assert unmarked.place == "unknown"
 
 

@@ -12,7 +12,7 @@ from offload_checks.model.shape import skeleton
 from offload_checks.tc.describe import Describer
 from switchdev.netlink import Damaged
 from switchdev.netlink import attribute as attr
-from tests.unit.tc_messages import COOKIE, action, flower, parameters, redirect, u32
+from tests.unit.tc_messages import flower, length_check, other, parameters, pedit, redirect, u32
 
 PIPE, JUMP, GOTO = 3, 1 << 28, 2 << 28
 LOOPBACK = socket.if_indextoname(1)
@@ -21,20 +21,6 @@ ip = socket.inet_aton
 
 def decode(*actions, keys=None):
     return Describer().decode(flower(*actions or [redirect()], keys=keys))
-
-
-def other(kind, *options, cookie=None):
-    return action(kind, cookie=cookie, options=b"".join(attr(*each) for each in options))
-
-
-def pedit(*edits):
-    keys = b"".join(bytes.fromhex(kept + value) + u32(offset) + bytes(12) for _, offset, kept, value in edits)
-    headers = b"".join(attr(6, attr(1, struct.pack("=H", header))) for header, *_ in edits)
-    return other("pedit", (5, headers), (4, parameters(PIPE, len(edits)) + keys))
-
-
-def length_check(jump, verdict=PIPE):
-    return other("police", (1, struct.pack("=5I36x", 1, verdict, 0, 0, 1400)), (5, u32(jump)), cookie=COOKIE)
 
 
 @pytest.mark.parametrize(
