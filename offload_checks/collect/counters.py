@@ -5,32 +5,21 @@ import struct
 import time
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import NamedTuple
 
 from offload_checks.model.host import HostState
 from offload_checks.model.sample import Counters, PortCounters, Role
 from ovs_flows.model import DATAPATH, TUNNEL_TYPES
 from switchdev import ethtool, netlink
+from switchdev.drivers import driver_of
 from switchdev.errors import HostError
+from switchdev.model import LinkStatistics, Nic
 
 _GETSTATS = 94
 _STATS_MESSAGE = struct.Struct("=B3xiI")  # family, ifindex, which groups
 _LINK_64, _OFFLOAD_XSTATS, _CPU_HIT = 1, 4, 1
 _LINK_STATS = struct.Struct("=4Q8xQ8xQ56xQ")  # LinkStatistics' fields within rtnl_link_stats64
-# What mlx5 calls a port's totals, on a representor and on an uplink. Its link statistics lag one read.
-_TOTALS = ("vport_{}", "{}_phy")
 _TUNNEL_KINDS = TUNNEL_TYPES | {"gretap", "ip6gretap"}
 _STACKED_KINDS = ("bond", "team", "vlan")
-
-
-class LinkStatistics(NamedTuple):
-    rx_packets: int = 0
-    tx_packets: int = 0
-    rx_bytes: int = 0
-    tx_bytes: int = 0
-    tx_errors: int = 0
-    tx_dropped: int = 0
-    rx_missed: int = 0
 
 
 def port_roles(host: HostState) -> dict[str, Role]:
@@ -70,50 +59,50 @@ def read_counters(host: HostState) -> Counters:
     inventory = host.inventory
     start = time.monotonic()
     links = _link_statistics()
-    switchdev_uplinks = {nic.uplink for nic in inventory.nics if nic.switchdev}
+    switchdev = [nic for nic in inventory.nics if nic.switchdev]
+    nics = {name: port.nic for name, port in inventory.eswitch_ports.items() if port.nic.switchdev}
     ports = {}
     for name, role in port_roles(host).items():
-        index = inventory.link[name].index
-        if index not in links:
+        link = inventory.link[name]
+        if link.index not in links:
             continue
-        on_eswitch = role == "representor" or name in switchdev_uplinks
-        driver = _driver_statistics(name) if on_eswitch else None
-        if driver is not None or not on_eswitch:
-            ports[name] = port_counters(role, index, *links[index], driver)
+        nic = nics.get(name)
+        if nic is None and role == "representor":  # a subfunction's
+            nic = next(each for each in switchdev if each.switch_id == link.switch_id)
+        statistics = _driver_statistics(name) if nic else {}
+        if statistics is not None:
+            ports[name] = port_counters(role, link.index, *links[link.index], statistics, nic)
     end = time.monotonic()
     return Counters(end, ports, end - start)
 
 
 def port_counters(
-    role: Role, index: int, link: LinkStatistics, cpu_hit: LinkStatistics | None, driver: Mapping[str, int] | None
+    role: Role,
+    index: int,
+    link: LinkStatistics,
+    cpu_hit: LinkStatistics | None,
+    statistics: Mapping[str, int],
+    nic: Nic | None,
 ) -> PortCounters:
-    """`driver` is ethtool's statistics, and None for a port that is on no eswitch."""
-    total = link
-    if role == "internal":
+    """`statistics` are ethtool's. `nic` is None for a port that is on no eswitch."""
+    driver = driver_of(nic)
+    if nic:
+        total, cpu_hit = driver.count(role == "uplink", link, cpu_hit, statistics)
+    else:
         # What the host sends on an internal port is what enters the switch.
-        total = LinkStatistics(link.tx_packets, link.rx_packets, link.tx_bytes)
-    if driver is None:
-        cpu_hit = total
-    elif cpu := _named(driver, "{}"):
-        for pattern in _TOTALS:
-            if found := _named(driver, pattern):
-                total, cpu_hit = found, cpu
-                break
-    port = PortCounters(role, index, total.rx_packets, total.rx_bytes, total.tx_packets)
+        total = cpu_hit = link.reversed() if role == "internal" else link
+    shown = total or link
+    port = PortCounters(role, index, shown.rx_packets, shown.rx_bytes, shown.tx_packets)
     port = replace(port, tx_dropped=link.tx_dropped, tx_errors=link.tx_errors)
+    port = replace(port, has_totals=total is not None, counts_flows=driver.counts_flows)
     # On a representor these count what the VF itself had no room for, which is traffic leaving the switch.
-    if driver is not None and role == "uplink":
-        port = replace(port, rx_dropped=driver.get("rx_out_of_buffer", link.rx_missed))
+    if nic and role == "uplink":
+        port = replace(port, rx_dropped=statistics.get("rx_out_of_buffer", link.rx_missed))
     if cpu_hit is None:
         return port
     return replace(
         port, cpu_rx_packets=cpu_hit.rx_packets, cpu_rx_bytes=cpu_hit.rx_bytes, cpu_tx_packets=cpu_hit.tx_packets
     )
-
-
-def _named(driver: Mapping[str, int], pattern: str) -> LinkStatistics | None:
-    names = [pattern.format(name) for name in ("rx_packets", "tx_packets", "rx_bytes")]
-    return LinkStatistics(*(driver[name] for name in names)) if all(name in driver for name in names) else None
 
 
 def _driver_statistics(name: str) -> dict[str, int] | None:

@@ -30,6 +30,8 @@ class PortCounters:
     rx_dropped: int = 0  # counted in rx_packets, then lost on the way to the CPU
     tx_dropped: int = 0
     tx_errors: int = 0
+    has_totals: bool = True  # False: rx and tx may leave out what the NIC forwarded by itself
+    counts_flows: bool = True  # False: the driver gives tc no counters for offloaded filters
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,11 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from offload_checks.analysis.accounting import UNATTRIBUTED, Paths, account, host_packets, tally_flows
-from offload_checks.collect.counters import LinkStatistics, port_counters
+from offload_checks.collect.counters import port_counters
 from offload_checks.model.flows import Cause, Flow, Verdict
 from offload_checks.model.rates import Period, growth, with_rates
 from offload_checks.model.sample import Counters, PortCounters
+from switchdev.model import LinkStatistics, Nic
 
 
 def port(role="representor", rx=0, cpu=0, tx=0, cpu_tx=0, dropped=0, index=1):
@@ -113,11 +114,11 @@ def test_the_parts_are_never_negative_and_add_up(first, second, hardware, softwa
 def test_ethtools_totals_win_over_link_statistics_which_lag():
     driver = {"rx_packets": 3, "tx_packets": 2, "rx_bytes": 300, "rx_out_of_buffer": 1}
     driver |= {"vport_rx_packets": 10, "vport_tx_packets": 8, "vport_rx_bytes": 1000}
-    stale = LinkStatistics(5, 4, 500)
-    assert port_counters("representor", 1, stale, None, driver) == port(rx=10, cpu=3, tx=8, cpu_tx=2)
-    assert port_counters("uplink", 1, stale, None, driver).rx_dropped == 1
-    assert port_counters("representor", 1, stale, LinkStatistics(1, 1, 100), {}) == port(rx=5, cpu=1, tx=4, cpu_tx=1)
-    assert port_counters("representor", 1, stale, None, {}) == port(rx=5, cpu=None, tx=4)
+    stale, slow, nic = LinkStatistics(5, 4, 500), LinkStatistics(1, 1, 100), Nic("", driver="mlx5_core")
+    assert port_counters("representor", 1, stale, None, driver, nic) == port(rx=10, cpu=3, tx=8, cpu_tx=2)
+    assert port_counters("uplink", 1, stale, None, driver, nic).rx_dropped == 1
+    assert port_counters("representor", 1, stale, slow, {}, nic) == port(rx=5, cpu=1, tx=4, cpu_tx=1)
+    assert port_counters("representor", 1, stale, None, {}, nic) == port(rx=5, cpu=None, tx=4)
 
 
 def in_hw(hardware, software, wrap=2**64):
