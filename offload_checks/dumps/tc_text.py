@@ -70,9 +70,7 @@ def _action(text: str) -> Record:
     elif kind == "tunnel_key":
         action |= {"flag": "csum" if "csum" in words else "nocsum", "nofrag": "nofrag" in words}
     elif kind == "pedit":
-        action["keys"] = [
-            dict(zip(("htype", "offset", "val", "mask"), key, strict=True)) for key in _PEDIT.findall(text)
-        ]
+        action["keys"] = [key.groupdict() for key in _PEDIT.finditer(text)]
     elif kind == "ct":
         action["action"] = " ".join(word for word in words if word in ("commit", "force", "clear"))
         if "nat" in words:

@@ -28,7 +28,7 @@ from switchdev.netlink import attributes, every, number, spans, text
 _PARAMETERS = {"ct": 1, "csum": 1, "police": 1, "pedit": 4}  # the attribute of each kind's struct; otherwise 2
 _TIMES = {"ct": 2, "csum": 2, "police": 6}  # ... and of when it was last used; otherwise 1
 VERDICTS = {"pass": 0, "drop": 2, "pipe": 3, "stolen": 4, "trap": 8, "jump": 1 << 28, "goto": 2 << 28}
-_OPERAND = (1 << 28) - 1  # a jump's length or a goto's chain, in the low bits of its verdict
+_OPERAND = (1 << 28) - 1  # a jump's target or a goto's chain, in the low bits of its verdict
 CT_FLAGS = {"commit": 1, "force": 2, "clear": 4, "nat": 8, "src": 16, "dst": 32}
 CT_ACTION, CT_HELPER, NO_CHECKSUM, TUNNEL_OPTIONS, NO_FRAGMENTS = 3, 16, 10, 11, 14
 _POLICE_RESULT, _TUNNEL_ID = 5, 7
@@ -143,28 +143,28 @@ def bookkeeping(kind: str, option: int, start: int) -> tuple[Span, ...]:
 
 
 def actions_text(actions: Sequence[Action]) -> str:
-    texts, position = [], 0
-    while position < len(actions):
+    return joined(*_sequence(actions, 0, len(actions)))
+
+
+def _sequence(actions: Sequence[Action], position: int, end: int) -> Iterator[str]:
+    while position < end:
         action = actions[position]
         position += 1
         if action.kind != "police" or not action.has_cookie:
-            texts.append(_action(action))
+            yield _action(action)
             continue
         # A length check. Short packets jump over the actions for long ones, whose last jumps over theirs or stops.
-        long = actions[position:][: _skipped(action.conforming_verdict)]
-        position += len(long)
-        short = actions[position:][: _skipped((long[-1] if long else action).verdict)]
-        position += len(short)
-        branches = (actions_text(branch) or "drop" for branch in (long, short))
-        texts.append("check_pkt_len(size={},gt({}),le({}))".format(action.mtu, *branches))
-    return joined(*texts)
+        long, short = position, _next(action.conforming_verdict, position, end)
+        position = _next(actions[short - 1].verdict, short, end)
+        branches = (joined(*_sequence(actions, *span)) or "drop" for span in ((long, short), (short, position)))
+        yield "check_pkt_len(size={},gt({}),le({}))".format(action.mtu, *branches)
 
 
-def _skipped(verdict: int) -> int | None:
-    """How many of the actions that follow are passed over. None: all."""
+def _next(verdict: int, following: int, end: int) -> int:
+    """Where a packet goes on after a verdict. The kernel counts a jump from the filter's first action."""
     if verdict & ~_OPERAND == VERDICTS["jump"]:
-        return verdict & _OPERAND
-    return 0 if verdict == VERDICTS["pipe"] else None
+        return min(max(verdict & _OPERAND, following), end)
+    return following if verdict == VERDICTS["pipe"] else end
 
 
 def _action(action: Action) -> str:

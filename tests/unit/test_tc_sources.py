@@ -188,21 +188,21 @@ def test_actions(expected):
     assert found == (expected,) * 3
 
 
-CHECK = f" police 0x1 rate 0bit burst 0b mtu 1400b action pipe/jump 1 overhead 0b\n\tcookie {COOKIE.hex()}"
+CHECK = f" police 0x1 rate 0bit burst 0b mtu 1400b action pipe/jump 2 overhead 0b\n\tcookie {COOKIE.hex()}"
 
 
 def test_a_length_check_of_which_json_lacks_only_the_size():
     expected = f"check_pkt_len(size=1400,gt(drop),le({LOOPBACK}))"
     drop = other("gact", (2, parameters(2)))
-    assert over_netlink({}, length_check(JUMP | 1), drop, OUTPUT[0])["actions"] == expected
+    assert over_netlink({}, length_check(JUMP | 2), drop, OUTPUT[0])["actions"] == expected
     assert as_text("", CHECK, "gact action drop", OUTPUT[1]).actions == expected
-    check = {"kind": "police", **control("pipe"), "second_control_action": {"type": "jump", "jump": 1}, "cookie": "5a"}
+    check = {"kind": "police", **control("pipe"), "second_control_action": {"type": "jump", "jump": 2}, "cookie": "5a"}
     assert as_json({}, check, {"kind": "gact", **control("drop")}, OUTPUT[2]).actions == expected.replace("1400", "...")
 
 
 def test_length_checks_without_end_are_refused():
     with pytest.raises(BadDump, match="nest"):
-        as_text("", *[CHECK.replace("jump 1", "pass")] * 2000)
+        as_text("", *[CHECK.replace("jump 2", "pass")] * 2000)
 
 
 def test_a_value_that_was_blanked_out_still_counts_as_matched():

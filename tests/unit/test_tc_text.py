@@ -65,8 +65,13 @@ def test_keys(keys, text):
             "set(tunnel(tun_id=0x5,dst=192.0.2.9,flags(csum|key)))",
         ),
         (
-            [length_check(JUMP | 1), other("gact", (2, parameters(2))), redirect()],
+            [length_check(JUMP | 2), other("gact", (2, parameters(2))), redirect()],
             f"check_pkt_len(size=1400,gt(drop),le({LOOPBACK}))",
+        ),
+        ([length_check(JUMP | 1, verdict=4), redirect()], f"check_pkt_len(size=1400,gt(drop),le({LOOPBACK}))"),
+        (
+            [other("ct"), length_check(JUMP | 3), other("vlan", (2, parameters(JUMP | 4, 1))), other("ct"), redirect()],
+            f"ct,check_pkt_len(size=1400,gt(pop_vlan),le(ct)),{LOOPBACK}",
         ),
         ([other("police", (1, bytes(56))), other("csum"), other("ife")], "meter(...),ife()"),
     ],
