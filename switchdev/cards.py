@@ -24,7 +24,7 @@ def obstacle(nic: Nic) -> str | None:
             " Run inhw there, or switch the card to NIC mode."
         )
     if not nic.total_vfs:
-        return "it has no SR-IOV. Turn SR-IOV on in the BIOS and the card's firmware (SRIOV_EN), or use another NIC."
+        return f"it has no SR-IOV. {driver_of(nic).sriov_fix}"
     if not nic.may_have_eswitch:
         return (
             f"its driver, {nic.driver}, offers no eswitch that this host may manage."
@@ -33,8 +33,5 @@ def obstacle(nic: Nic) -> str | None:
     if nic.uplink is None:
         return "its uplink device is missing. Move it back to the host's network namespace, or see dmesg."
     if nic.tc_offload == "unsupported":
-        return (
-            "its driver was built without tc offload, as mlx5 is in Debian 13's kernel."
-            " Boot a kernel with CONFIG_MLX5_CLS_ACT and CONFIG_NET_TC_SKB_EXT."
-        )
+        return "its driver was built without tc offload. Run `inhw doctor` for the fix."
     return None

@@ -8,9 +8,10 @@ second still sees flows that were born and expired between two scans.
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from offload_checks.model.flows import Verdict
+from offload_checks.model.port_growth import port_growth
 from offload_checks.model.sample import Counters, PortCounters, Role
 
 UNATTRIBUTED = "unattributed"  # stands for a cause where no flow that was seen accounts for a software packet
@@ -111,29 +112,6 @@ def account(before: Counters | None, after: Counters, tallies: Mapping[str, Flow
 
 def host_packets(ports: Mapping[str, PortTraffic]) -> Paths:
     return sum((port.packets for port in ports.values() if port.role in HOST_ROLES), Paths())
-
-
-def port_growth(before: Counters | None, after: Counters) -> dict[str, PortCounters]:
-    if before is None:
-        return after.ports
-    return {name: _since(before.ports.get(name), port) for name, port in after.ports.items()}
-
-
-def _since(old: PortCounters | None, new: PortCounters) -> PortCounters:
-    """Nothing, where there is no baseline: the port is new to us, was made again, or had its counters reset."""
-    traits = {name: value for name, value in vars(new).items() if name in ("role", "index") or isinstance(value, bool)}
-    nothing = PortCounters(**traits)
-    if old is None or old.index != new.index:
-        return nothing
-    grown = {}
-    for name, now in vars(new).items():
-        then = getattr(old, name)
-        if name in traits or (now is None and then is None):
-            continue
-        if now is None or then is None or now < then:
-            return nothing
-        grown[name] = now - then
-    return replace(nothing, **grown)
 
 
 def _claim(port: PortCounters) -> int:

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from offload_checks.analysis import slow_path
 from offload_checks.analysis.accounting import (
     UNATTRIBUTED,
     FlowTally,
@@ -16,8 +15,9 @@ from offload_checks.analysis.accounting import (
 from offload_checks.analysis.summary import has_finding
 from offload_checks.causes.diagnosis import diagnose
 from offload_checks.causes.host_rules import flow_limit
+from offload_checks.doctor import examine
+from offload_checks.doctor.table import CHECKS
 from offload_checks.model.flows import Verdict
-from offload_checks.model.host import HostState
 from offload_checks.model.rates import periods, with_rates
 from offload_checks.model.sample import Sample
 
@@ -25,6 +25,8 @@ from offload_checks.model.sample import Sample
 # So packets that nothing explains are a finding only above both of these.
 _FLOOR_RATE = 100
 _FLOOR_SHARE = 0.25
+# An orphaned filter is already reported as a flow.
+_HOST_CHECKS = [check for check in CHECKS if check.severity == "error" and check.id != "orphaned-filters"]
 
 
 @dataclass(frozen=True)
@@ -68,8 +70,9 @@ def assess(before: Sample | None, after: Sample) -> Report:
     verdicts = diagnose(flows, after.host, list(after.messages or ()))
     tallies = tally_flows(verdicts, rates=before is not None)
     ports = account(before.counters if before else None, after.counters, tallies)
-    notices = [Notice(slow_path.ID, *broken) for broken in slow_path.broken_slow_paths(before, after)]
-    notices += _host_notices(after.host)
+    findings = examine(before, after, checks=_HOST_CHECKS).findings
+    notices = [Notice(each.id, each.subject, each.evidence, each.fix) for each in findings]
+    notices += (Notice(clue.id, "ovs", clue.evidence, clue.cause().fix) for clue in flow_limit(after.host.upcalls))
     if seconds is not None:
         notices += _port_notices(ports, seconds, flows_known=not failures)
     return Report(after, seconds, verdicts, tallies, ports, tuple(notices), failures)
@@ -95,42 +98,6 @@ def _floor(port: PortTraffic, seconds: float) -> float:
 
 def _is_unaccounted(port: PortTraffic, seconds: float) -> bool:
     return port.role == "representor" and port.packets.unaccounted - port.dropped >= _floor(port, seconds)
-
-
-def _host_notices(host: HostState) -> Iterator[Notice]:
-    if host.inventory is not None:
-        nics = [nic for nic in host.inventory.nics if nic.may_have_eswitch]
-        if not nics and not any(nic.eswitch_error for nic in host.inventory.nics):
-            yield Notice(
-                "no-eswitch",
-                "host",
-                "no NIC has an eswitch, so nothing can be offloaded",
-                "Run `inhw status` to see the NICs. On a card that has one, turn SR-IOV on in its firmware.",
-            )
-        elif nics and not any(nic.switchdev for nic in nics):
-            yield Notice(
-                "legacy-mode",
-                "host",
-                f"no eswitch is in switchdev mode ({', '.join(nic.pci for nic in nics)})",
-                "Write a config with `inhw init`, then run `inhw plan` and `inhw apply`.",
-            )
-        for nic in nics:
-            if nic.switchdev and nic.tc_offload == "unsupported":
-                yield Notice(
-                    "driver-without-offload",
-                    nic.pci,
-                    f"its driver, {nic.driver}, was built without tc offload",
-                    "Boot a kernel whose driver has it; mlx5 needs CONFIG_MLX5_CLS_ACT.",
-                )
-    if host.switch is not None and not host.switch.hw_offload:
-        yield Notice(
-            "offload-off",
-            "ovs",
-            "other_config:hw-offload is not true",
-            "Run `inhw apply`, or `ovs-vsctl set Open_vSwitch . other_config:hw-offload=true` and restart OVS.",
-        )
-    if limit := flow_limit(host):
-        yield Notice(limit.id, "ovs", limit.evidence, limit.fix)
 
 
 def _port_notices(ports: Mapping[str, PortTraffic], seconds: float, flows_known: bool) -> Iterator[Notice]:

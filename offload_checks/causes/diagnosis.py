@@ -40,7 +40,8 @@ class _Judge:
 
     def cause(self, flow: Flow) -> Cause | None:
         if flow.orphaned:
-            return Clue("orphaned-filter", f"a filter on {flow.in_port or f'block {flow.block}'}").cause()
+            evidence = f"a filter on {flow.in_port or f'block {flow.block}'}"
+            return Clue("orphaned-filter", evidence, case="egress" if flow.egress else "").cause()
         actions = flow.actions or ""
         leaking = None
         if flow.place == "hardware":

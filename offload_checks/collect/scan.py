@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import TypeVar
 
-from offload_checks.analysis.slow_path import is_at_risk
 from offload_checks.collect.aggregate import AggregatedSample, History
 from offload_checks.collect.counters import read_counters
 from offload_checks.collect.from_ovs import reconcile, with_datapath_flows, with_tunnel_checksum
@@ -29,6 +28,7 @@ from ovs_flows import appctl
 from ovs_flows.database import read_switch
 from ovs_flows.errors import OvsError
 from ovs_flows.model import Switch
+from switchdev.drivers import can_lose_slow_path
 from switchdev.errors import HostError
 from switchdev.inventory import observe
 from switchdev.model import Inventory
@@ -81,7 +81,7 @@ def take_sample(
         scan.read("datapath_flows", lambda: scan.read_datapath_flows(offloading, all_text))
     scan.describe_the_rest()
 
-    at_risk = inventory is not None and any(map(is_at_risk, inventory.nics))
+    at_risk = inventory is not None and any(map(can_lose_slow_path, inventory.nics))
     leaked_tables = scan.read("kernel_log", lambda: read_leaked_tables() if at_risk else ()) or ()
     host = _with_surroundings(scan, host)
     host = replace(

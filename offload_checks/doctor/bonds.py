@@ -83,13 +83,8 @@ def _mode_fits(bond: Link) -> bool:
 
 
 def _membership_flaw(facts: Facts, bond: Link, nics: list[Nic]) -> str | None:
-    card = _card(nics[0])
-    ports = [nic.uplink for nic in facts.inventory.nics if nic.uplink and _card(nic) == card]
+    ports = [nic.uplink for nic in facts.inventory.nics if nic.uplink and nic.shares_card(nics[0])]
     members = [link.name for link in facts.members(bond)]
     if set(members) == set(ports):
         return None
     return f"its members are {listed(members)}, but the NIC builds a LAG only over exactly {listed(ports)}"
-
-
-def _card(nic: Nic) -> str:
-    return nic.pci.rpartition(".")[0]

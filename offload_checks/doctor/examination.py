@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from offload_checks.doctor.facts import CannotCheck, Facts
-from offload_checks.doctor.table import CHECKS, Severity
+from offload_checks.doctor.table import CHECKS, Check, Severity
 from offload_checks.model.sample import Sample
 
 
@@ -30,16 +30,18 @@ class Examination:
     checks: int
 
 
-def examine(before: Sample | None, after: Sample, configured: Sequence[str] = ()) -> Examination:
+def examine(
+    before: Sample | None, after: Sample, configured: Sequence[str] = (), checks: Sequence[Check] = CHECKS
+) -> Examination:
     """`configured` holds the PCI addresses or interface names of the NICs that a config wants to offload."""
     facts = Facts(before, after, configured)
     findings: dict[tuple[str, str], Finding] = {}
     unchecked = []
-    for check in CHECKS:
+    for check in checks:
         try:
             for problem in check.run(facts):
                 findings.setdefault((check.id, problem.subject), Finding(check.id, check.severity, *problem))
         except CannotCheck as gap:
             unchecked.append(Unchecked(check.id, str(gap)))
     ranked = sorted(findings.values(), key=lambda finding: finding.severity != "error")
-    return Examination(tuple(ranked), tuple(unchecked), len(CHECKS))
+    return Examination(tuple(ranked), tuple(unchecked), len(checks))

@@ -1,9 +1,12 @@
 """What the checks read. Asking for something that could not be observed raises, so no check passes unseen."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
+from shlex import quote
 from typing import NamedTuple, TypeVar
 
+from offload_checks.causes.table import Clue
 from offload_checks.model.flows import Flow
 from offload_checks.model.host import DatapathPort, Qdisc
 from offload_checks.model.sample import Sample
@@ -24,6 +27,12 @@ class Problem(NamedTuple):
 
 
 Problems = Iterator[Problem]
+
+
+def problems(subject: str, *clues: Clue) -> Problems:
+    """For a fault that is also a flow's cause. Its fix is that cause's, with the subject in place of a placeholder."""
+    for clue in clues:
+        yield Problem(subject, clue.evidence, quote(subject).join(re.split("PORT|ADDRESS|PEER", clue.cause().fix)))
 
 
 class Tunnel(NamedTuple):
@@ -78,7 +87,6 @@ class Facts:
         self.require("routes")
         return self.host.routes
 
-    @property
     def kernel_options(self) -> dict[str, str]:
         if self.host.kernel.options is None:
             self.require("kernel")
@@ -103,6 +111,10 @@ class Facts:
     def switchdev_nics(self) -> list[Nic]:
         return [nic for nic in self.nics if nic.switchdev]
 
+    @property
+    def switchdev_ports(self) -> list[str]:
+        return [name for name, port in self.inventory.eswitch_ports.items() if port.nic.switchdev]
+
     @cached_property
     def tunnels(self) -> list[Tunnel]:
         return [Tunnel(*found) for found in self.switch.interface.values() if found[2].type in TUNNEL_TYPES]
@@ -117,11 +129,8 @@ class Facts:
         return self.host.switch is None or bool(self.tunnels)
 
     def find_nic(self, device: str) -> Nic | None:
-        for nic in self.inventory.nics:
-            link = self.inventory.link.get(nic.uplink or "")
-            if device in (nic.pci, nic.uplink, *(link.altnames if link else ())):
-                return nic
-        return None
+        name = next((link.name for link in self.inventory.links if device in link.altnames), device)
+        return next((nic for nic in self.inventory.nics if name in (nic.pci, nic.uplink)), None)
 
     def bond_of(self, nic: Nic) -> Link | None:
         uplink = self.inventory.link.get(nic.uplink or "")

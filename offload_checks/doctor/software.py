@@ -1,6 +1,7 @@
 """Checks of the kernel's build, and of which Open vSwitch runs on it."""
 
-from offload_checks.doctor.facts import CannotCheck, Facts, Problem, Problems
+from offload_checks.causes.table import Clue
+from offload_checks.doctor.facts import CannotCheck, Facts, Problem, Problems, problems
 from offload_checks.model.versions import Version, parse_version
 from ovs_flows.version import parse_ovs_version
 
@@ -11,7 +12,7 @@ _TUNNEL_FLAG_RELEASES = (((3, 5, 0), (3, 5, 3)), ((3, 6, 0), (3, 6, 2)))
 
 def missing_options(facts: Facts) -> Problems:
     needed = (*_TC_OPTIONS, *(["NET_ACT_TUNNEL_KEY"] if facts.may_tunnel else []))
-    if absent := [f"CONFIG_{option}" for option in needed if option not in facts.kernel_options]:
+    if absent := [f"CONFIG_{option}" for option in needed if option not in facts.kernel_options()]:
         yield Problem(
             "kernel",
             f"Linux {facts.host.kernel.release} was built without {', '.join(absent)}",
@@ -20,32 +21,24 @@ def missing_options(facts: Facts) -> Problems:
 
 
 def no_skb_extension(facts: Facts) -> Problems:
-    if "NET_TC_SKB_EXT" not in facts.kernel_options:
-        yield Problem(
-            "kernel",
-            f"Linux {facts.host.kernel.release} was built without CONFIG_NET_TC_SKB_EXT, "
-            "so OVS keeps every flow that recirculates (conntrack, NAT) out of tc",
-            "Boot a kernel built with CONFIG_NET_TC_SKB_EXT=y.",
-        )
+    if "NET_TC_SKB_EXT" not in facts.kernel_options():
+        evidence = f"Linux {facts.host.kernel.release} lacks CONFIG_NET_TC_SKB_EXT, so ct and NAT stay out of tc"
+        yield from problems("kernel", Clue("recirc-unsupported", evidence))
 
 
 def old_ovs(facts: Facts) -> Problems:
     if _ovs_version(facts) < (2, 13, 0):
-        yield Problem(
-            "ovs",
-            f"OVS {facts.switch.version} predates 2.13, the first to offload conntrack and recirculation",
-            "Upgrade Open vSwitch.",
-        )
+        evidence = f"OVS {facts.switch.version} predates 2.13, the first to offload conntrack and recirculation"
+        yield from problems("ovs", Clue("ovs-too-old", evidence))
 
 
 def tunnel_flags(facts: Facts) -> Problems:
     if facts.tunnels and matches_tunnel_flags(facts):
-        yield Problem(
-            "ovs",
+        evidence = (
             f"OVS {facts.switch.version} on Linux {facts.host.kernel.release} matches the DF and checksum flags in "
-            "every flow from a tunnel. mlx5 refuses that match, so with that driver no decap is offloaded",
-            "Upgrade to OVS 3.5.3, 3.6.2, 3.7 or later, unless your distribution has backported their fix.",
+            "every flow from a tunnel. mlx5 refuses that match, so with that driver no decap is offloaded"
         )
+        yield from problems("ovs", Clue("tunnel-flags", evidence))
 
 
 def matches_tunnel_flags(facts: Facts) -> bool:

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
-from offload_checks.analysis import slow_path
-from offload_checks.doctor import bonds, load, nic, ovs, software, tunnels, underlay
+from offload_checks.doctor import bonds, load, nic, ovs, slow_path, software, tunnels, underlay
 from offload_checks.doctor.facts import Facts, Problems
 
 # "error": traffic is lost or stays on the CPU. "warning": some traffic may, depending on what the host carries.
+# `inhw check` reports the errors too.
 Severity = Literal["error", "warning"]
 
 
@@ -24,7 +24,7 @@ CHECKS = (
     Check("sriov-off", "error", nic.sriov_off),
     Check("no-vfs", "warning", nic.no_vfs),
     Check("legacy-mode", "error", nic.legacy_mode),
-    Check(slow_path.ID, "error", nic.broken_slow_path),
+    Check("slow-path-broken", "error", slow_path.broken_slow_path),
     Check("encap-off", "error", nic.encap_off),
     Check("inline-mode-shallow", "warning", nic.shallow_inline_mode),
     Check("hw-tc-offload-off", "error", nic.tc_offload_off),

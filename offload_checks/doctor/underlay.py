@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from offload_checks.doctor.facts import Facts, Problem, Problems, Tunnel, listed
+from offload_checks.causes.table import Clue
+from offload_checks.doctor.facts import Facts, Problem, Problems, Tunnel, listed, problems
 from ovs_flows.model import Bridge
 from switchdev.model import Link, Nic, Route
 
@@ -16,12 +17,7 @@ _TUNNEL_HEADER = {"vxlan": 16, "geneve": 16, "gre": 4, "ip6gre": 4}  # with UDP'
 def no_route(facts: Facts) -> Problems:
     for peer, route in facts.routes.items():
         if route.device is None or not route.unicast:
-            yield Problem(
-                peer,
-                "the kernel has no unicast route to this tunnel peer",
-                "Bring the uplink up and give it the tunnel endpoint's address (`address` in the config), "
-                f"or add a route. `ip route get {peer}` shows the result.",
-            )
+            yield from problems(peer, Clue("tunnel-route", "the kernel has no unicast route to this tunnel peer"))
 
 
 def route_off_eswitch(facts: Facts) -> Problems:
@@ -44,13 +40,9 @@ def unresolved_neighbour(facts: Facts) -> Problems:
     in_use = _peers_in_use(facts) if any(route.neighbour is None for route in routes) else set()
     for route in routes:
         if route.neighbour or route.destination in in_use:
-            hop = route.gateway or route.destination
-            yield Problem(
-                route.destination,
-                f"the neighbour entry for {hop} on {route.device} is {route.neighbour or 'missing'}. "
-                "Until it resolves, the NIC passes this tunnel's packets to the CPU, though its flows show in_hw",
-                f"Find out why `ping -I {route.device} {hop}` gets no answer: link, VLAN, or the peer itself.",
-            )
+            hop, state = route.gateway or route.destination, route.neighbour or "missing"
+            evidence = f"the neighbour entry for {hop} on {route.device} is {state}, so packets to it cross the CPU"
+            yield from problems(route.destination, Clue("tunnel-neighbour", evidence))
 
 
 def _peers_in_use(facts: Facts) -> set[str]:

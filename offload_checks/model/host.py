@@ -31,14 +31,18 @@ class Kernel:
         return option is not None and self.options is not None and self.built(nic) and option not in self.options
 
 
+def why_no_offload(inventory: Inventory, kernel: Kernel, nic: Nic) -> str | None:
+    """What shows that a NIC's driver was built without tc offload. Its uplink may still have the feature, for QoS."""
+    if kernel.lacks(nic, option := driver_of(nic).offload_option):
+        return f"{nic.driver} in Linux {kernel.release} was built without CONFIG_{option}"
+    features = (nic.tc_offload, *(inventory.tc_offload.get(vf.representor or "") for vf in nic.vfs))
+    if nic.switchdev and "unsupported" in features:
+        return f"hw-tc-offload is fixed off in {nic.driver}, the driver of {nic.pci}"
+    return None
+
+
 def with_build_limits(inventory: Inventory, kernel: Kernel) -> Inventory:
-    """Mark the NICs whose driver has no tc offload. An uplink may offer hw-tc-offload all the same, for QoS."""
-
-    def is_without(nic: Nic) -> bool:
-        fixed_off = any(inventory.tc_offload.get(vf.representor or "") == "unsupported" for vf in nic.vfs)
-        return fixed_off or kernel.lacks(nic, driver_of(nic).offload_option)
-
-    nics = (replace(nic, tc_offload="unsupported") if is_without(nic) else nic for nic in inventory.nics)
+    nics = (replace(n, tc_offload="unsupported") if why_no_offload(inventory, kernel, n) else n for n in inventory.nics)
     return replace(inventory, nics=tuple(nics))
 
 

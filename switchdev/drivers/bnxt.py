@@ -14,6 +14,3 @@ class Bnxt(Driver):
     ) -> Counts:
         """A representor counts only its slow path. The uplink's rings carry the representors' packets too."""
         return None, None if uplink else link
-
-
-DRIVER = Bnxt()

@@ -20,14 +20,18 @@ class Driver:
     legacy_only_params: tuple[str, ...] = ()
     runtime_params: tuple[str, ...] = ()  # asked for by name when the kernel fails to list them
     inline_mode_models: tuple[str, ...] = ()  # these match only on the headers that a VF copies into each descriptor
-    sriov_setting = "SR-IOV and the number of VFs"  # where the card's firmware has them
+    sriov_setting = "with the vendor's tool"  # where the firmware's SR-IOV switch and number of VFs are set
     no_lag = "the card's firmware offers no LAG. Do without the bond."
 
     offload_option: str | None = None  # the kernel options without which it has no tc offload, or none of conntrack
     conntrack_option: str | None = None
     follows_flow_rules = False  # whether the rules in offload_checks/causes were read from this driver's source
-    can_lose_slow_path = False  # see offload_checks/analysis/slow_path.py
+    can_lose_slow_path = False  # see offload_checks/doctor/slow_path.py
     counts_flows = True  # whether it tells tc how many packets each offloaded filter took
+
+    @property
+    def sriov_fix(self) -> str:
+        return f"Turn SR-IOV on in the BIOS and in the card's firmware ({self.sriov_setting}), and reboot."
 
     def inspect(self, nic: Nic) -> Nic:
         """Fill in what only this driver's own files, or its age, can tell."""
@@ -42,6 +46,3 @@ class Driver:
 
 def running_linux() -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
-
-
-DRIVER = Driver()

@@ -18,6 +18,3 @@ class Ice(Driver):
         if uplink:
             return None, None
         return link.reversed(), cpu_hit.reversed() if cpu_hit and running_linux() < (6, 10) else cpu_hit
-
-
-DRIVER = Ice()

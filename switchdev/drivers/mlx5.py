@@ -74,6 +74,3 @@ def _lag_state(pci: str, would_show: bool) -> str | None:
         present = sysfs.entries(folder)
         return "unsupported" if would_show and present and "lag" not in present else None
     return "roce" if state == "active" and sysfs.read(folder / "lag/type") == "roce" else state
-
-
-DRIVER = Mlx5()

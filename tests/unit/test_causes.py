@@ -1,6 +1,5 @@
 """Each cause, from the flow or the host that shows it; and what must never be blamed."""
 
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -173,7 +172,7 @@ FROM_HOST = [
     (tc(VXLAN.replace("4789", "8472")), HEALTHY, "tunnel-port-unregistered", "8472"),
     (tc(VXLAN), hosts.route(HEALTHY, device=None), "tunnel-route", hosts.PEER),
     (tc(GRE), hosts.ports(HEALTHY, hosts.port("gre1", "gre", remote_ip=hosts.PEER, seq="true")), "gre-checksum", "seq"),
-    (tc("ct,recirc(0x1)"), hosts.kernel(HEALTHY, options={}), "ct-unavailable", "MLX5_TC_CT"),
+    (tc("ct,recirc(0x1)"), hosts.kernel(HEALTHY, options={"MLX5_CLS_ACT": "y"}), "ct-unavailable", "MLX5_TC_CT"),
     (ovs("ct,recirc(0x1)"), hosts.kernel(HEALTHY, options={}), "recirc-unsupported", "NET_TC_SKB_EXT"),
     (ovs("meter(1),2"), hosts.switch(HEALTHY, version="2.17.9"), "ovs-too-old", "meter"),
     (leaking(VXLAN), hosts.route(HEALTHY, neighbour="failed"), "tunnel-neighbour", "failed"),
@@ -418,8 +417,8 @@ def test_a_dump_shows_missing_recirculation_only_beside_flows_in_tc():
 
 
 def test_the_flow_limit():
-    assert flow_limit(HEALTHY.host) is None
-    assert "limit is 1000" in flow_limit(replace(HEALTHY.host, upcalls=Upcalls(990, 1000))).evidence
+    assert list(flow_limit(Upcalls(940, 1000))) == []
+    assert "limit is 1000" in next(flow_limit(Upcalls(990, 1000))).evidence
 
 
 def test_groups_rank_by_software_rate_with_expected_traffic_last():

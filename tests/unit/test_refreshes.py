@@ -12,7 +12,7 @@ import pytest
 from offload_checks.analysis.assessment import assess
 from offload_checks.check import take_samples, watch
 from offload_checks.collect import scan
-from offload_checks.model.host import DatapathPort, Qdisc
+from offload_checks.model.host import DatapathPort, Kernel, Qdisc
 from offload_checks.model.sample import Counters, PortCounters
 from offload_checks.tc.layout import TCMSG
 from ovs_flows.model import Switch
@@ -58,7 +58,8 @@ class Host:
         monkeypatch.setattr("offload_checks.collect.extack.sweep", lambda: None)
         monkeypatch.setattr(scan, "SMALL_HOST", 0)
         monkeypatch.setattr(scan, "Vswitchd", lambda _: self)
-        monkeypatch.setattr(scan, "observe", lambda: Inventory((Nic("pf", eswitch=Eswitch("switchdev")),)))
+        monkeypatch.setattr(scan, "observe", lambda: Inventory((Nic("pf", total_vfs=8, eswitch=Eswitch("switchdev")),)))
+        monkeypatch.setattr(scan, "read_kernel", Kernel)
         monkeypatch.setattr(scan, "read_counters", self.counters)
         monkeypatch.setattr(scan, "read_switch", lambda timeout: Switch(other_config={"hw-offload": "true"}))
         monkeypatch.setattr(scan, "read_qdiscs", lambda: (dict.fromkeys(PORTS, Qdisc("ingress")), PORTS))

@@ -1,48 +1,35 @@
-"""Recognises an mlx5 eswitch that no longer hands any packet to the CPU.
+"""The check for an eswitch that no longer hands any packet to the CPU.
 
-A change of the encap mode in switchdev mode destroys the slow path's table and makes another. While a port is up,
-rules in the old table keep it alive and first in line, but without the rules that lead to the CPU.
+In mlx5, a change of the encap mode in switchdev mode destroys the slow path's table and makes another. While a port
+is up, rules in the old table keep it alive and first in line, but without the rules that lead to the CPU.
 """
 
-from collections.abc import Iterator
-from typing import NamedTuple
-
-from offload_checks.analysis.accounting import port_growth
+from offload_checks.doctor.facts import Facts, Problem, Problems
+from offload_checks.model.port_growth import port_growth
 from offload_checks.model.sample import PortCounters, Sample
-from switchdev.drivers import driver_of
-from switchdev.model import Nic
+from switchdev.drivers import can_lose_slow_path
 
-ID = "slow-path-broken"
 # A packet can be on its way to the CPU as the counters are read.
 _FEWEST_PACKETS = 3
 
 
-class Broken(NamedTuple):
-    subject: str
-    evidence: str
-    fix: str
-
-
-def is_at_risk(nic: Nic) -> bool:
-    """Whether this eswitch can be in that state at all."""
-    return nic.switchdev and driver_of(nic).can_lose_slow_path
-
-
-def broken_slow_paths(before: Sample | None, after: Sample) -> Iterator[Broken]:
-    """Either the log or the counters convict an eswitch, and one packet that reaches the CPU acquits it."""
+def broken_slow_path(facts: Facts) -> Problems:
+    """Either the kernel's log or the counters can show the fault. One packet that reaches the CPU rules it out."""
+    before, after = facts.before, facts.after
     growth = port_growth(before.counters, after.counters) if before else {}
-    for nic in filter(is_at_risk, after.host.inventory.nics if after.host.inventory else ()):
+    at_risk = list(filter(can_lose_slow_path, facts.inventory.nics))
+    for nic in at_risk:
         names = (nic.uplink, *(vf.representor for vf in nic.vfs))
         ports = {name: growth[name] for name in names if name in growth}
         if any(port.cpu_rx_packets for port in ports.values()):
             continue
         evidence = []
         if nic.pci in after.leaked_tables:
-            evidence.append('mlx5 has logged "Flow table wasn\'t destroyed" since the eswitch was enabled')
+            evidence.append('the driver has logged "Flow table wasn\'t destroyed" since the eswitch was enabled')
         if before and (lost := _lost(ports, before, after)):
             evidence.append(f"packets from {', '.join(lost)} were lost, and none from any port reached the CPU")
         if evidence:
-            yield Broken(
+            yield Problem(
                 nic.pci,
                 f"{'; '.join(evidence)}. Setting the encap mode in switchdev mode does that, "
                 "and cuts off the uplink and the VFs",
@@ -52,6 +39,8 @@ def broken_slow_paths(before: Sample | None, after: Sample) -> Iterator[Broken]:
                 "and the uplink up again, as `inhw apply` does. Under a bond, unbind the VFs first. "
                 "Setting the encap mode back does not help.",
             )
+    if at_risk:
+        facts.require("kernel_log", "counters")
 
 
 def _lost(ports: dict[str, PortCounters], before: Sample, after: Sample) -> list[str]:
