@@ -31,7 +31,7 @@ _INTERVAL = 1
     metavar="FILE",
     help="A new file to write.  [default: inhw-bundle-DATE-TIME.tar.gz]",
 )
-@click.option("--redact", is_flag=True, help="Replace addresses and names with consistent stand-ins.")
+@click.option("--redact", is_flag=True, help="Replace addresses and names with consistent substitutes.")
 @number_option("--timeout", click.IntRange(1, 3600), 30, "How long each tool whose output is kept may run.")
 def command(config_path: Path | None, as_json: bool, output: Path | None, redact: bool, timeout: int) -> Exit:
     """Write a support archive, which `inhw explain` reads on any machine.
@@ -82,7 +82,7 @@ def _collect(config_path: Path | None, redact: bool, timeout: float) -> "Bundle"
         # A broken config may be the very thing to diagnose. A mistyped path is not.
         if config_path and not os.path.isfile(config_path):
             raise
-        # Its errors quote it.
+        # The errors quote the config, so a redacted bundle leaves them out.
         failures["config"] = "it has errors, which `inhw plan` lists" if redact else str(error)
     bundle = gather.gather(_INTERVAL, timeout, [nic.device for nic in config.nics] if config else ())
     manifest = replace(bundle.manifest, failures=bundle.manifest.failures | failures)

@@ -88,7 +88,7 @@ def drain(timeout: float, config_path: Path | None) -> None:
 @timeout_option
 @config_option
 def undrain(timeout: float, config_path: Path | None) -> None:
-    """Give the VMs their VFs back, also those that had been given up on."""
+    """Give the VMs their VFs back, and try again where plugging one had failed."""
     from agent.vms.waiting import has_settled, require_service, wait_for
     from store import leases
 

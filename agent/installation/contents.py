@@ -12,7 +12,7 @@ UNITS = ("inhw.service", "inhw-apply.service", "inhw-early.service")
 HOOK = "etc/libvirt/hooks/qemu.d/inhw"
 RULES = "79-inhw-representors.rules"
 NAMER = "inhw-representor-name"
-# As the sources spell them.
+# The paths as they are written in the source files, which are rewritten for each layout.
 PROGRAM = "/usr/bin/inhw"
 HOOK_PROGRAM = "/usr/bin/inhw-hook"
 NAMER_PROGRAM = f"/usr/lib/udev/{NAMER}"

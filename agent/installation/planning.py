@@ -64,7 +64,7 @@ def plan_uninstall(
 
 
 def _remove(plan: Plan, files: Digests, read: Reader, force: bool) -> Digests:
-    """Returns those that stay."""
+    """Return the files that are kept because they were edited."""
     kept = {}
     for name, ours in files.items():
         if (found := read(name)) is None:

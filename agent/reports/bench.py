@@ -14,12 +14,12 @@ _LIMITS = {
     "max-rate": "the path kept up with --max-rate, so it may do more.",
 }
 _NEW_FLOW_FIELDS = ("requested", "offloaded", "seconds", "per_second", "generator_limited")
-# More than this share of an "offload on" trial on the CPU, and its figure is not the card's.
+# If more than this share of an "offload on" trial crossed the CPU, the trial did not measure the card.
 _MOST_SLOW_PATH = 0.05
 
 
 def gigabits(rate: float, size: int) -> float:
-    """Of frames with their FCS, without preamble and gap."""
+    """Counts each frame with its FCS, but without the preamble and the gap."""
     return rate * size * 8 / 1e9
 
 

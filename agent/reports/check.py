@@ -43,9 +43,9 @@ def exit_status(report: Report) -> Exit:
 
 
 def failure_messages(report: Report) -> list[str]:
-    """One for each thing that is wrong. With all of OVS stopped, its database speaks for the rest."""
-    echoes = ("datapath", "datapath_flows") if "ovsdb" in report.failures else ()
-    return list(dict.fromkeys(message for source, message in report.failures.items() if source not in echoes))
+    """One message for each fault. When all of OVS is stopped, only the database's error is shown."""
+    implied = ("datapath", "datapath_flows") if "ovsdb" in report.failures else ()
+    return list(dict.fromkeys(message for source, message in report.failures.items() if source not in implied))
 
 
 def report_json(report: Report, show_all: bool) -> dict[str, Any]:
@@ -110,7 +110,7 @@ def _flow_json(report: Report, owners: _Owners, verdict: Verdict) -> dict[str, A
 
 
 def _in_order(report: Report) -> list[str]:
-    """The host's ports, then those that stand apart; numbers in names sort as numbers."""
+    """Ports that count toward the host's ratio come first. Numbers in names sort as numbers."""
 
     def key(name: str) -> tuple[bool, str, str]:
         role = report.ports[name].role

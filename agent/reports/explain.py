@@ -116,7 +116,7 @@ def _show_json(explanation: _Explanation) -> None:
         "causes": [group_json(group) for group in groups(explanation.verdicts)],
         "messages": [{"text": message.text, "cause": message.cause} for message in explanation.messages],
     }
-    # In batches, as the whole would double the memory.
+    # The flows go out in batches, because encoding them all at once would double the memory in use.
     sys.stdout.write(json.dumps(head)[:-1] + ', "flows": [')
     verdicts = ranked(explanation.verdicts)
     for start in range(0, len(verdicts), _BATCH):

@@ -86,7 +86,7 @@ def _flow_row(verdict: Verdict) -> tuple[object, ...]:
 
 
 def _share(wanted: Sequence[int], room: int) -> list[int]:
-    """Equal shares of the rows, and what a short table leaves goes to the longer ones."""
+    """Give each table an equal share of the lines. What a short table does not need goes to the longer ones."""
     given = [0] * len(wanted)
     for served, index in enumerate(sorted(range(len(wanted)), key=wanted.__getitem__)):
         given[index] = min(wanted[index], max(room, 0) // (len(wanted) - served))

@@ -120,7 +120,7 @@ def set_link(link: Link, wanted: Device) -> None:
 
 @contextmanager
 def _watched(clean_up: Callable[[], object]) -> Iterator[None]:
-    """Fork a process that cleans up if this one is killed. It shares the change lock, which so stays held."""
+    """Fork a process that cleans up if this one is killed. It inherits the change lock, and keeps it held."""
     waiting, alive = os.pipe()
     if (watcher := os.fork()) == 0:
         try:
