@@ -13,8 +13,7 @@ from ovs_flows.pair_ports import BACK, FRONT, REPRESENTOR, PairPort, Ports, read
 from ovs_flows.steering import Installed, Layout, Rule, Steering
 from store.config import Config
 from store.leases import Lease
-from switchdev import inventory, sysfs
-from switchdev.model import Nic, Vf
+from switchdev import inventory, sysfs, usage
 
 IFACE_ID, KEPT_IFACE_ID, VM_NAME, TAP_KEY = "iface-id", "inhw-iface-id", "vm-name", "inhw-tap"
 POOL_SECONDS = 10.0
@@ -27,6 +26,7 @@ class Wiring:
         self._pool: list[tuple[PoolVf, str | None]] = []
         self._pool_read: tuple[Config | None, float] = (None, 0)
         self._others: frozenset[str] = frozenset()
+        self._in_use: Collection[str] = ()
 
     def observe(self, leases: Collection[Lease], pairs: Collection[tuple[str, str]]) -> Scene:
         ports = read_ports()
@@ -49,18 +49,22 @@ class Wiring:
         if config is None:
             return []
         if self._pool_read[0] is not config or now > self._pool_read[1] + POOL_SECONDS:
-            members = vfs.pool(config, inventory.observe())
+            members = list(vfs.pool(config, host := inventory.observe()))
+            # Leases, and VFIO's users, change too often to be remembered here.
+            self._in_use = usage.users(host, [vf for _, _, vf in members if vf.driver != vfs.VFIO], {})
             self._pool = [
-                (_pool_vf(nic, vf, wanted.bridge, wanted.uplink_bridge), vf.representor) for wanted, nic, vf in members
+                (PoolVf(vf.pci, nic.pci, frozenset(filter(None, (entry.bridge, entry.uplink_bridge)))), vf.representor)
+                for entry, nic, vf in members
             ]
             self._pool_read = config, time.monotonic()
-        return [vf for vf, representor in self._pool if representor not in self._others and not vfs.is_held(vf.address)]
+        ours = (vf for vf, representor in self._pool if representor not in self._others)
+        return [vf for vf in ours if vf.address not in self._in_use and not usage.is_held(vf.address)]
 
     def pool_pfs(self) -> set[str]:
         return {vf.pf for vf, _ in self._pool}
 
     def is_held(self, vf: str) -> bool:
-        return vfs.is_held(vf)
+        return usage.is_held(vf)
 
     def connect(self, lease: Lease) -> None:
         ports = read_ports()
@@ -151,10 +155,6 @@ def refusal(ports: Ports, tap: PairPort, rules: Sequence[Rule]) -> str | None:
     return None
 
 
-def _pool_vf(nic: Nic, vf: Vf, *bridges: str | None) -> PoolVf:
-    return PoolVf(vf.pci, nic.pci, frozenset(filter(None, bridges)))
-
-
 def _rules(bridge: str) -> list[Rule]:
     return steering.parse_rules(openflow.dump_flows(bridge))
 
@@ -202,7 +202,7 @@ def _wire(ports: Ports, lease: Lease, rules: dict[str, list[Rule]]) -> Wire:
         installed = steering.read_state(_layout(ports, lease), rules.get(tap.bridge, ()))
     return Wire(
         exists=vfs.exists(lease.vf),
-        held=vfs.is_held(lease.vf),
+        held=usage.is_held(lease.vf),
         driven=vfs.is_driven(lease.vf),
         has_tap=tap is not None and tap.bridge not in ports.unfit,
         has_ports=lease.vf in ports.leased,

@@ -1,4 +1,4 @@
-"""What the hook does at each moment of a domain's life. Nothing here calls libvirt, or waits for anyone who does."""
+"""What the hook does at each stage of a domain's life. Nothing here calls libvirt, or waits for anyone who does."""
 
 import functools
 import os
@@ -20,6 +20,8 @@ from store.leases import Lease, Phase
 from switchdev.errors import HostError
 
 CONFIG = Path("/etc/inhw/config.toml")
+# With the wait for the ledger, this stays within the hook's time limit.
+CHANGE_WAIT = 20.0
 FAILURES = (VmError, OvsError, HostError, StoreError, ConfigError)
 
 
@@ -43,9 +45,8 @@ def run(operation: str, extra: str, xml: bytes) -> int:
 
 def arrive(host: Host, definition: Definition, now: float) -> dict[str, str]:
     """Reserve VFs for a migration or a restore. Return, by MAC, those that the domain's hostdevs must name."""
-    pool = host.pool()
-    with leases.locked() as book:
-        ledger, vfs = book.ledger, {}
+    with leases.locked(CHANGE_WAIT) as book:
+        ledger, pool, vfs = book.ledger, host.pool(), {}
         for mac in dict.fromkeys((*definition.vfs, *definition.enabled)):
             known, interface = ledger.lease_of(definition.uuid, mac), definition.interfaces.get(mac)
             if known and known.phase is Phase.PLUGGING:
@@ -67,7 +68,7 @@ def arrive(host: Host, definition: Definition, now: float) -> dict[str, str]:
 def start(host: Host, definition: Definition, now: float) -> None:
     """The taps exist and QEMU does not. It opens a teamed VF while the guest is paused, so all must be ready."""
     for mac, vf in definition.vfs.items():
-        with leases.locked() as book:
+        with leases.locked(None if leases.load().lease_of(definition.uuid, mac) else CHANGE_WAIT) as book:
             known = book.ledger.lease_of(definition.uuid, mac)
             if known is None and vf not in (free.address for free in free_vfs(host.pool(), book.ledger)):
                 raise VmError(

@@ -6,6 +6,7 @@ that the decision saw. The ledger is read before libvirt is asked, so libvirt's 
 
 import logging
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from libvirt_hooks import editing
@@ -17,7 +18,7 @@ from libvirt_hooks.states import DRIVER_SECONDS, Action, Reason, Situation, Step
 from ovs_flows.errors import OvsError
 from ovs_flows.steering import Steering
 from store import leases
-from store.errors import StoreError
+from store.errors import LockBusy, StoreError
 from store.leases import Book, Guest, Lease, Ledger, NicReport, Phase, Rest
 from switchdev.errors import HostError
 
@@ -75,7 +76,12 @@ class Reconciler:
         for pair in sorted(pairs, key=lambda pair: pair.seen.plugged is None):
             outcome.in_motion |= _in_motion(pair)
             try:
-                outcome.again |= self._advance(hypervisor, pair, domains)
+                try:
+                    outcome.again |= self._advance(hypervisor, pair, domains)
+                except LockBusy:
+                    # `apply` or selftest may take minutes. Meanwhile the pair takes no VF, but is still steered.
+                    outcome.in_motion = True
+                    self._advance(hypervisor, replace(pair, seen=replace(pair.seen, busy=True)), domains)
             except (VmError, HostError, OvsError, StoreError) as error:
                 outcome.problems.append(f"{pair}: {error}")
         return outcome
@@ -163,7 +169,7 @@ class Reconciler:
     def _tidy(self, hypervisor: Hypervisor, pairs: list[_Pair], outcome: Outcome) -> None:
         try:
             for vf in set(outcome.scene.strays) - {pair.seen.plugged for pair in pairs}:
-                with leases.locked() as book:
+                with suppress(LockBusy), leases.locked(change_wait=0) as book:
                     if book.ledger.holder_of(vf) is None:
                         logger.info("removing the ports of VF %s, which has no lease", vf)
                         self._host.disconnect(vf)
@@ -187,7 +193,8 @@ class Reconciler:
         lease, steps = pair.seen.lease, decide(pair.seen)
         try:
             for step in steps:
-                with leases.locked() as book:
+                takes_vf = step is Action.TAKE or (step is Action.CONNECT and Action.ATTACH in steps)
+                with leases.locked(change_wait=0 if takes_vf else None) as book:
                     if book.ledger.lease_of(pair.uuid, pair.mac) != lease:
                         return True
                     if lease is None:

@@ -69,7 +69,7 @@ class Situation:
     wire: Wire = Wire()
     active: bool | None = False  # None: libvirt can't be asked
     running: bool = False
-    busy: bool = False  # a migration or a save locks hotplug out
+    busy: bool = False  # a migration, a save or a change to the host rules out hotplug
     plugged: str | None = None  # the VF in the domain's live XML
     outdated: bool = False  # it was plugged under another teaming
     usurped: bool = False  # the leased VF is in the live XML of another domain or device

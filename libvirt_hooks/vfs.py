@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator
 
+from store import journal
 from store.config import Config, NicConfig
 from switchdev import links, pci, sysfs
 from switchdev.errors import HostError
 from switchdev.model import Inventory, Link, Nic, Vf
+from switchdev.usage import is_held
 
 VFIO = "vfio-pci"
 NO_MAC = "00:00:00:00:00:00"
@@ -14,12 +16,6 @@ COMMAND_REGISTER, BUS_MASTER = 4, 0x4
 
 def exists(vf: str) -> bool:
     return sysfs.pci_device(vf).exists()
-
-
-def is_held(vf: str) -> bool:
-    """VFIO enables a device when it is opened, and disables it at the last close, also of a killed process."""
-    path = sysfs.pci_device(vf)
-    return "vfio" in (sysfs.link_name(path / "driver") or "") and bool(sysfs.read_number(path / "enable"))
 
 
 def is_driven(vf: str) -> bool:
@@ -36,10 +32,9 @@ def is_driven(vf: str) -> bool:
 
 
 def pool(config: Config, inventory: Inventory) -> Iterator[tuple[NicConfig, Nic, Vf]]:
-    addresses = {name: link.pci for link in inventory.links for name in (link.name, *link.altnames)}
-    nics = {nic.pci: nic for nic in inventory.nics if nic.switchdev}
+    former_names = journal.former_names()
     for wanted in config.nics:
-        if nic := nics.get(addresses.get(wanted.device) or wanted.device):
+        if (nic := inventory.find_nic(wanted.device, former_names)) and nic.switchdev:
             yield from ((wanted, nic, vf) for vf in nic.vfs if vf.index in wanted.vm_pool and vf.representor)
 
 

@@ -1,4 +1,4 @@
-"""The journal: each setting that inhw changed with its original value, and the work that a change still owes.
+"""The journal: each setting that inhw changed with its original value, and the work that must still follow a change.
 
 An entry is written before the change that it describes, so a crash never leaves a change unrecorded.
 """
@@ -78,6 +78,14 @@ def current_boot() -> str:
 def load() -> Journal:
     advice = "Move it away to go on; inhw then forgets the NICs' original settings."
     return (state_file.read(PATH, Journal, VERSION, advice) or Journal()).in_boot(current_boot())
+
+
+def former_names() -> dict[str, str]:
+    """Switchdev mode can rename a PF. Those who only look one up leave a damaged journal to `plan` to report."""
+    try:
+        return load().aliases
+    except StoreError:
+        return {}
 
 
 def save(journal: Journal) -> None:

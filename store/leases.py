@@ -5,13 +5,14 @@ Times are the monotonic clock's, which every process shares until the next boot.
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from pathlib import Path
 
 from store import journal, lease_locks, state_file
 from store.errors import StoreError
+from store.lock import change_lock
 
 PATH = Path("/var/lib/inhw/leases.json")
 VERSION = 1
@@ -141,6 +142,10 @@ def load() -> Ledger:
     return as_written().in_boot(journal.current_boot())
 
 
+def vm_by_vf() -> dict[str, str]:
+    return {lease.vf: lease.name for lease in load().leases}
+
+
 def as_written() -> Ledger:
     """Perhaps in an earlier boot, whose ports may still be in Open vSwitch's database."""
     advice = "Move it away and restart inhw, which rebuilds it from the running VMs."
@@ -160,7 +165,11 @@ class Book:
 
 
 @contextmanager
-def locked() -> Iterator[Book]:
-    """Never call libvirt inside: it may be waiting for a hook, which waits for this lock."""
-    with lease_locks.ledger_lock():
+def locked(change_wait: float | None = None) -> Iterator[Book]:
+    """Never call libvirt inside: it may be waiting for a hook, which waits for these locks.
+
+    Whoever takes a free VF gives `change_wait`, the seconds to wait for the change lock, which always comes first.
+    `apply` and selftest read the leases under that lock, so from then on the lease keeps them off the VF.
+    """
+    with nullcontext() if change_wait is None else change_lock(change_wait), lease_locks.ledger_lock():
         yield Book()

@@ -3,6 +3,7 @@
 Support bundles store these, so a new field needs a default and an old one keeps its name.
 """
 
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, NamedTuple
@@ -141,6 +142,20 @@ class Inventory:
     @cached_property
     def link(self) -> dict[str, Link]:
         return {link.name: link for link in self.links}
+
+    def find_nic(self, device: str, former_names: Mapping[str, str] | None = None) -> Nic | None:
+        """The NIC that a config or an option names. A former name counts while no other device has taken it."""
+        if former_names and not any(device in (link.name, *link.altnames) for link in self.links):
+            device = former_names.get(device, device)
+        for nic in self.nics:
+            uplink = self.link.get(nic.uplink or "")
+            if device in (nic.pci, nic.uplink, *(uplink.altnames if uplink else ())):
+                return nic
+        return None
+
+    def addresses_of(self, devices: Iterable[str], former_names: Mapping[str, str]) -> tuple[str, ...]:
+        """A device that is no NIC of this host keeps its name."""
+        return tuple(nic.pci if (nic := self.find_nic(device, former_names)) else device for device in devices)
 
     @cached_property
     def eswitch_ports(self) -> dict[str, EswitchPort]:

@@ -1,8 +1,8 @@
-"""Who is using a VF."""
+"""Whether a VF is in use, and by whom. Bring-up, the VM pool, selftest and status all ask here."""
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Mapping
 from ipaddress import ip_interface
 from pathlib import Path
 
@@ -15,27 +15,41 @@ PROC = Path("/proc")
 NAMESPACES = Path("/run/netns")
 
 
-def users(inventory: Inventory, vfs: Iterable[Vf]) -> dict[str, str]:
-    """For each VF that is in use, by PCI address: how, as in "is held by VM web1 (process 4242)"."""
+def users(
+    inventory: Inventory, vfs: Collection[Vf], leased: Mapping[str, str], up_is_use: bool = True
+) -> dict[str, str]:
+    """For each VF that is in use, by PCI address: how, as in "is held by VM web1 (process 4242)".
+
+    `leased` names each leased VF's VM, which may be yet to arrive. DPDK, RDMA and packet sockets use a VF without
+    giving it an address, so one that is up is in use unless the operator has said otherwise.
+    """
     bound = [vf for vf in vfs if vf.driver not in (None, "pci-stub")]
     passed = [vf for vf in bound if "vfio" in (vf.driver or "")]
     away = [vf for vf in bound if vf not in passed and vf.netdev is None]
-    found = _holders(passed) | _elsewhere(away)
+    found = {vf.pci: f"is leased to VM {leased[vf.pci]}" for vf in vfs if vf.pci in leased}
+    found |= _holders(passed) | _elsewhere(away)
     for vf in bound:
-        if (link := inventory.link.get(vf.netdev or "")) and (use := _local_use(link, inventory)):
+        if (link := inventory.link.get(vf.netdev or "")) and (use := _local_use(link, inventory, up_is_use)):
             found[vf.pci] = use
     return found
+
+
+def is_held(vf: str) -> bool:
+    """VFIO enables a device when it is opened, and disables it at the last close, also of a killed process."""
+    path = sysfs.pci_device(vf)
+    return "vfio" in (sysfs.link_name(path / "driver") or "") and bool(sysfs.read_number(path / "enable"))
 
 
 def routable_addresses(link: Link) -> list[str]:
     return [address for address in link.addresses if not ip_interface(address).is_link_local]
 
 
-def _local_use(link: Link, inventory: Inventory) -> str | None:
+def _local_use(link: Link, inventory: Inventory, up_is_use: bool) -> str | None:
     if addresses := routable_addresses(link):
         return f"is {link.name}, with address {addresses[0]}"
-    upper = link.master or next((other.name for other in inventory.links if other.lower == link.name), None)
-    return f"is {link.name}, which carries {upper}" if upper else None
+    if upper := link.master or next((other.name for other in inventory.links if other.lower == link.name), None):
+        return f"is {link.name}, which carries {upper}"
+    return f"is {link.name}, which is up" if link.up and up_is_use else None
 
 
 def _holders(vfs: list[Vf]) -> dict[str, str]:
@@ -55,8 +69,7 @@ def _holders(vfs: list[Vf]) -> dict[str, str]:
             if target in files:
                 found[files[target]] = f"is held by {_process(pid)}"
     # The kernel's own count covers a holder that this process can't see.
-    enabled = (vf for vf in vfs if sysfs.read_number(sysfs.pci_device(vf.pci) / "enable"))
-    return {vf.pci: "is held through VFIO" for vf in enabled} | found
+    return {vf.pci: "is held through VFIO" for vf in vfs if is_held(vf.pci)} | found
 
 
 def _process(pid: str) -> str:

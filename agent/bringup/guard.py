@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from agent.bringup.observe import Observed, link_of
 from agent.bringup.steps import Kind, Step
 from ovs_flows.model import DATAPATH
+from store import leases
 from switchdev import routes, usage
 from switchdev.model import Link
 
@@ -19,7 +20,7 @@ def _vfs_in_use(steps: Sequence[Step], host: Observed) -> Iterator[str]:
     ordered = sorted(steps, key=lambda step: step.kind == Kind.VF_DRIVER)
     threats = {address: step for step in reversed(ordered) for address in step.endangers}
     vfs = [(nic, vf) for nic in host.inventory.nics for vf in nic.vfs if vf.pci in threats]
-    users = usage.users(host.inventory, (vf for _, vf in vfs))
+    users = usage.users(host.inventory, [vf for _, vf in vfs], leases.vm_by_vf()) if vfs else {}
     for nic, vf in vfs:
         if vf.pci in users:
             yield f"VF {vf.index} of {nic.pci} ({vf.pci}) {users[vf.pci]}. Step: {threats[vf.pci].description}"

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from agent.bringup.observe import UPLINK, Observed
 from store.config import BondConfig, Config, NicConfig, VfConfig
@@ -39,16 +40,6 @@ class Resolved:
             yield from ((wanted, wanted.settings_of(index), Key(kind, nic.pci, index)) for index in indexes)
 
 
-def find_nic(host: Observed, device: str) -> Nic | None:
-    """By PCI address, by name, or by a name that it had before: switchdev mode can rename the PF."""
-    by_pci = {nic.pci: nic for nic in host.inventory.nics}
-    for nic in by_pci.values():
-        uplink = host.inventory.link.get(nic.uplink or "")
-        if uplink and device in (uplink.name, *uplink.altnames):
-            return nic
-    return by_pci.get(device if device in host.inventory.link else host.journal.aliases.get(device, device))
-
-
 def has_encap_mode(nic: Nic) -> bool:
     return nic.eswitch_hidden or (nic.eswitch is not None and nic.eswitch.encap_mode is not None)
 
@@ -58,7 +49,8 @@ def mismatch(config: Config, problems: list[Problem]) -> ConfigError:
 
 
 def resolve(config: Config, host: Observed) -> Resolved:
-    found = [find_nic(host, wanted.device) for wanted in config.nics]
+    find = partial(host.inventory.find_nic, former_names=host.journal.aliases)
+    found = [find(wanted.device) for wanted in config.nics]
     problems = list(repeats(((f"nic[{n}].device", nic and nic.pci) for n, nic in enumerate(found)), "List it once."))
     for index, (wanted, nic) in enumerate(zip(config.nics, found, strict=True)):
         if nic is None:
@@ -66,7 +58,7 @@ def resolve(config: Config, host: Observed) -> Resolved:
         else:
             problems += ((f"nic[{index}].{key}", text) for key, text in _nic_problems(host, wanted, nic))
     nics = tuple((wanted, nic) for wanted, nic in zip(config.nics, found, strict=True) if nic)
-    bonds = tuple((bond, tuple(filter(None, (find_nic(host, m) for m in bond.members)))) for bond in config.bonds)
+    bonds = tuple((bond, tuple(filter(None, map(find, bond.members)))) for bond in config.bonds)
     for index, (bond, members) in enumerate(bonds):
         problems += ((f"bond[{index}].{key}", text) for key, text in _bond_problems(host, bond, members, nics))
     members_at = ((f"bond[{n}].members", nic.pci) for n, (_, members) in enumerate(bonds) for nic in members)
@@ -118,7 +110,7 @@ def _bond_problems(
 ) -> Iterator[Problem]:
     configured = {nic.pci: wanted for wanted, nic in nics}
     for device in bond.members:
-        if (nic := find_nic(host, device)) is None:
+        if (nic := host.inventory.find_nic(device, host.journal.aliases)) is None:
             yield "members", _no_such_device(host, device)
         elif (wanted := configured.get(nic.pci)) is None:
             yield "members", f"{device} has no [[nic]]. Add one: every port of a bond must be in switchdev mode."

@@ -22,10 +22,13 @@ def command(config_path: Path | None, as_json: bool) -> Exit:
     from agent.reports.doctor import examination_json, examination_lines, exit_status
     from offload_checks.check import take_samples
     from offload_checks.doctor import examine
+    from store.journal import former_names
+    from switchdev.model import Inventory
 
     config = optional_config(config_path)
     require_root("doctor")
     before, after = take_samples(_LOAD_SECONDS)
-    examination = examine(before, after, [nic.device for nic in config.nics] if config else ())
+    devices = [nic.device for nic in config.nics] if config else []
+    examination = examine(before, after, (after.host.inventory or Inventory()).addresses_of(devices, former_names()))
     show_either(as_json, examination_json(examination), examination_lines(examination))
     return exit_status(examination)

@@ -17,6 +17,7 @@ def command(as_json: bool) -> Exit:
     from agent.reports.status import status_json, status_lines
     from ovs_flows import appctl, database
     from ovs_flows.vm_names import vms_by_port
+    from store import leases
     from switchdev import inventory, usage
 
     host = inventory.observe()
@@ -27,7 +28,7 @@ def command(as_json: bool) -> Exit:
         appctl.call("version")  # the database alone says nothing of whether anything forwards
     except OvsError as error:
         errors.append(str(error))
-    users = usage.users(host, (vf for nic in host.nics for vf in nic.vfs))
+    users = usage.users(host, [vf for nic in host.nics for vf in nic.vfs], leases.vm_by_vf())
     status = status_json(host, switch, vms_by_port(switch), users)
     show_either(as_json, {"schema": 1, **status, "errors": errors}, status_lines(status))
     for text in errors:

@@ -90,8 +90,7 @@ def _host(state: State, now: float) -> Iterator[Series]:
                 current = nic.eswitch.mode if nic.eswitch else "legacy"
                 for mode in sorted({"legacy", "switchdev", current}):
                     yield "inhw_eswitch_mode", (nic.pci, mode), mode == current
-    addresses = {link.name: link.pci for link in inventory.links if link.pci}
-    for pf in sorted({addresses.get(device, device) for device in state.nics or ()}):
+    for pf in sorted(set(inventory.addresses_of(state.nics or (), state.former_names))):
         yield "inhw_eswitch_configured", (pf,), 1
     if (findings := state.findings.get(now)) is not None:
         for severity in ("error", "warning"):

@@ -23,7 +23,9 @@ from offload_checks.model.host import HostState
 from offload_checks.model.sample import Counters, Sample, Source
 from ovs_flows.database import read_switch
 from ovs_flows.errors import OvsError
+from store.journal import former_names
 from switchdev.errors import HostError
+from switchdev.model import Inventory
 
 # The sources that a scan doesn't speak for.
 OWN_SOURCES = ("counters", "drift")
@@ -35,8 +37,8 @@ def look_at_ports(board: Board, inventory: InventoryCache) -> float:
     """Keeps the list of ports current between scans, which may be minutes apart. Scans report its failures."""
     began = time.monotonic()
     with contextlib.suppress(HostError):
-        nics = HostState(inventory=inventory.read())
-        board.change(lambda state: state.with_host(nics, began))
+        nics, names = HostState(inventory=inventory.read()), former_names()
+        board.change(lambda state: replace(state.with_host(nics, began), former_names=names))
     with contextlib.suppress(OvsError):
         switch = HostState(switch=read_switch())
         board.change(lambda state: state.with_host(switch, began))
@@ -95,7 +97,8 @@ class Scanner:
         before, sample = self._previous, take_sample(self._previous, read_inventory=self._inventory.read)
         self._previous = sample
         report = assess(before, sample)
-        examination = examine(before, sample, self._board.state.nics or ())
+        nics = (sample.host.inventory or Inventory()).addresses_of(self._board.state.nics or (), former_names())
+        examination = examine(before, sample, nics)
         findings = tuple(DoctorFinding(each.id, each.severity, each.subject) for each in examination.findings)
         counts, packets = digest.count_flows(report), digest.software_packets(report)
         rates = digest.flow_rates(report, packets)

@@ -78,6 +78,7 @@ class Scans:
 class State:
     interval: float
     nics: tuple[str, ...] | None = None  # the config's devices; None without a config
+    former_names: dict[str, str] = field(default_factory=dict)
     reloaded: bool = True
     sources: dict[str, SourceHealth] = field(default_factory=dict)
     # The last inventory and database that could be read: an OVS restart must not make ports vanish.

@@ -65,14 +65,12 @@ def vf_request(
 ) -> Iterator["Wish"]:
     from libvirt_hooks.vfs import pool
     from offload_checks.selftest.choice import BadChoice, NoVfs, Wish
-    from store import leases
     from switchdev.inventory import observe
 
     config = optional_config(config_path)
     require_root(command)
     pooled = pool(config, observe()) if config and any(each.vm_pool for each in config.nics) else ()
     reserved = {vf.pci: "is in the vm_pool" for _, _, vf in pooled}
-    reserved |= {lease.vf: f"is leased to VM {lease.name}" for lease in leases.load().leases}
     try:
         yield Wish(nic, vfs, peer, reserved)
     except BadChoice as error:

@@ -16,6 +16,7 @@ from offload_checks.bundle.redaction import DMESG, LINK_DETAILS, OPENFLOW, OVS_D
 from offload_checks.check import take_samples
 from offload_checks.model.host import HostState
 from offload_checks.model.sample import Sample, Source
+from store.journal import former_names
 from switchdev.model import Inventory
 
 _LOG_LINES = "2000"
@@ -33,7 +34,8 @@ def gather(interval: float, timeout: float, configured: Sequence[str]) -> Bundle
         texts[command.member].append(f"# {command}\n{output.text}\n")
         if output.failure:
             failures[str(command)] = output.failure
-    manifest = Manifest(VERSION, version("inhw"), socket.gethostname(), False, tuple(configured), failures)
+    nics = (samples.after.host.inventory or Inventory()).addresses_of(configured, former_names())
+    manifest = Manifest(VERSION, version("inhw"), socket.gethostname(), False, nics, failures)
     return without_secrets(Bundle(manifest, samples, {name: "".join(parts) for name, parts in texts.items()}))
 
 

@@ -1,4 +1,4 @@
-"""Picks the two VFs to borrow. Nothing here touches the host."""
+"""Picks the two VFs to test with. Nothing here touches the host."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -31,20 +31,20 @@ def choose(
     inventory: Inventory, switch: Switch, wish: Wish, users: Mapping[str, str], underlay: str | None = None
 ) -> tuple[Nic, Vf, Vf]:
     """`underlay` is the device that leads to the peer: only VFs of its own PF can have their tunnels offloaded."""
-    taken = {**users, **wish.reserved}
+    taken = {**wish.reserved, **users}
     nics = [nic for nic in inventory.nics if nic.switchdev]
     if not nics:
         raise NoVfs("no NIC is in switchdev mode. Write a config with `inhw init`, then run `inhw apply`.")
     if wish.nic:
         known = ", ".join(nic.pci for nic in nics)
-        if not (nics := [nic for nic in nics if wish.nic in (nic.pci, nic.uplink)]):
+        if not (nics := [nic for nic in nics if nic == inventory.find_nic(wish.nic)]):
             raise BadChoice(f"--nic {wish.nic}: not a NIC in switchdev mode. Choose from {known}.")
     if wish.vfs:
         return _named(nics, inventory, switch, wish.vfs, taken)
     nics = [nic for nic in nics if _leads_to(nic, underlay, inventory, switch)] or nics
     reasons = []
     for nic in nics:
-        obstacles = {vf: _obstacle(vf, inventory, switch, taken) or _maybe_used(vf, inventory) for vf in nic.vfs}
+        obstacles = {vf: _obstacle(vf, inventory, switch, taken) for vf in nic.vfs}
         free = [vf for vf, obstacle in obstacles.items() if not obstacle]
         free.sort(key=lambda vf: (vf.representor in switch.interface, -vf.index))
         if len(free) >= 2:
@@ -52,8 +52,8 @@ def choose(
         reasons.append(f"{nic.pci}: {len(free)} of {len(nic.vfs)} VFs are free.")
         reasons += [f"  VF {vf.index} {obstacle}." for vf, obstacle in obstacles.items() if obstacle][:_MOST_REASONS]
     advice = (
-        "Free two, or raise `vfs` in the config by two and run `inhw apply`. "
-        "A new count re-creates all of the port's VFs, so read `inhw plan` first."
+        "A VF that is only up can be named with --vf. Otherwise free two, or raise `vfs` in the config by two and run "
+        "`inhw apply`. A new count re-creates all of the port's VFs, so read `inhw plan` first."
     )
     raise NoVfs("\n".join(["the test needs two free VFs of one port.", *reasons, advice]))
 
@@ -90,13 +90,6 @@ def _obstacle(vf: Vf, inventory: Inventory, switch: Switch, taken: Mapping[str, 
             return f"is on bridge {bridge.name}, " + ("by someone else" if is_ours(bridge) else "which is not inhw's")
     elif representor.master not in (None, DATAPATH):
         return f"has its representor in {representor.master}"
-    return None
-
-
-def _maybe_used(vf: Vf, inventory: Inventory) -> str | None:
-    """DPDK, RDMA and packet sockets use a VF without giving it an address."""
-    if inventory.link[vf.netdev or ""].up:
-        return f"is {vf.netdev}, which is up (if nothing uses it, set it down or name it with --vf)"
     return None
 
 

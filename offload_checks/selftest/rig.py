@@ -19,6 +19,7 @@ from ovs_flows import appctl, openflow
 from ovs_flows.database import read_switch
 from ovs_flows.errors import OvsError
 from ovs_flows.model import Switch
+from store import leases
 from store.lock import change_lock
 from switchdev import ethtool, usage
 from switchdev.errors import HostError
@@ -69,7 +70,8 @@ def set_up(wish: Wish, features: Sequence[Feature], say: Say) -> Iterator[Rig]:
             say("cleaned up after an earlier run")
         appctl.call("version")  # a database without its daemon would take the ports, and never act
         inventory, switch = observe(), read_switch()
-        users = usage.users(inventory, [vf for nic in inventory.nics if nic.switchdev for vf in nic.vfs])
+        candidates = [vf for nic in inventory.nics if nic.switchdev for vf in nic.vfs]
+        users = usage.users(inventory, candidates, leases.vm_by_vf(), up_is_use=not wish.vfs)
         nic, *vfs = choose(inventory, switch, wish, users, route.device if route else None)
         taken = [restore.save_vf(vf, inventory, switch) for vf in vfs]
         first, second = (saved.representor.name for saved in taken)

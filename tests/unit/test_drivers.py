@@ -248,7 +248,7 @@ def test_a_vf_is_in_use_when_a_vm_holds_it_or_its_netdev_is_away_or_addressed(tr
         Link("eth4", 14, addresses=("192.0.2.4/24",)),
     ]
     host = inventory.observe()
-    assert usage.users(host, host.nics[0].vfs) == {
+    assert usage.users(host, host.nics[0].vfs, {}) == {
         "0000:03:00.2": "is held by VM web1 (process 77)",
         "0000:03:00.4": "is in another network namespace",
         "0000:03:00.6": "is eth4, with address 192.0.2.4/24",

@@ -18,6 +18,7 @@ from offload_checks.selftest.judge import Ports, Row, direction, judge
 from offload_checks.selftest.rig import Subject
 from ovs_flows.model import Bridge, Interface, Port, Switch
 from store.errors import StoreError
+from switchdev import usage
 from switchdev.model import Eswitch, Inventory, Link, Nic, Vf
 
 OURS = {"inhw": "config"}
@@ -77,8 +78,10 @@ def test_a_vf_that_is_not_free_is_never_taken_even_by_name(reason):
 
 def test_a_vf_that_is_up_is_taken_only_by_name():
     inventory = host(changed=[Link("vf02", 9, up=True)])
-    assert chosen(inventory) == {"pci00", "pci01"}
-    assert chosen(inventory, wish=Wish(vfs=("rep00", "vf02"))) == {"pci00", "pci02"}
+    vfs = [replace(vf, driver="mlx5_core") for vf in inventory.nics[0].vfs]
+    assert chosen(inventory, users=usage.users(inventory, vfs, {})) == {"pci00", "pci01"}
+    vouched = usage.users(inventory, vfs, {}, up_is_use=False)
+    assert chosen(inventory, wish=Wish(vfs=("rep00", "vf02")), users=vouched) == {"pci00", "pci02"}
 
 
 @pytest.mark.parametrize(

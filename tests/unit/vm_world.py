@@ -13,6 +13,7 @@ from libvirt_hooks.states import Wire
 from ovs_flows.errors import OvsError
 from ovs_flows.steering import Installed, Steering
 from store import lease_locks, leases
+from store.errors import LockBusy
 
 POOL = ("0000:03:00.2", "0000:03:00.3")
 UUID = "00000000-0000-4000-8000-000000000000"
@@ -58,10 +59,17 @@ class World:
         self.macs, self.ports, self.rules = {}, {}, {}  # by VF
         self.refusal = self.attach_error = None
         self.fuse, self.on_fuse, self.locked = None, None, False
-        self.aborted = []
+        self.aborted, self.applying = [], False
         monkeypatch.setattr(leases, "load", lambda: self.ledger)
         monkeypatch.setattr(leases.Book, "write", lambda book, new: self._write(new, book))
         monkeypatch.setattr(lease_locks, "ledger_lock", self._lock)
+        monkeypatch.setattr(leases, "change_lock", self._change_lock)
+
+    def _change_lock(self, wait):
+        assert not self.locked, "the change lock comes before the ledger's"
+        if self.applying:
+            raise LockBusy("another inhw is changing the host.")
+        return contextlib.nullcontext()
 
     def _write(self, ledger, book):
         if ledger != book.ledger:
