@@ -1,9 +1,9 @@
 """Splits the packets that entered each port into hardware, software and unaccounted.
 
-A port's total less its slow path is only a claim: packets lost on the way to an overloaded CPU are in
-it too, and not every driver counts those. The claim is granted as far as one of two witnesses bears it
-out: tc's hardware counters, or packets that left the eswitch without the CPU having sent them. The
-second still sees flows that were born and expired between two scans.
+A port's total less its slow path is only an upper bound for hardware. Packets lost on the way to an overloaded CPU
+are in it too, and not every driver counts those. So packets count as hardware only as far as one of two other counts
+confirms them: tc's hardware counters, or the packets that left the eswitch without the CPU having sent them. The
+second also covers flows that were born and expired between two scans.
 """
 
 from collections import Counter, defaultdict
@@ -57,12 +57,16 @@ class FlowTally:
     """The packets that one port's flows counted."""
 
     hardware: float = 0
+    hardware_bytes: float = 0
+    offloaded: bool = False  # whether any of them is in hardware, even if it counted nothing
     # By cause. A recirculated packet is counted in each chain, so later chains are kept apart.
     first_chain: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     later_chains: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
 
     def add(self, other: "FlowTally", hardware_weight: float, software_weight: float) -> None:
         self.hardware += other.hardware * hardware_weight
+        self.hardware_bytes += other.hardware_bytes * hardware_weight
+        self.offloaded |= other.offloaded
         for mine, theirs in ((self.first_chain, other.first_chain), (self.later_chains, other.later_chains)):
             for cause, packets in theirs.items():
                 mine[cause] += packets * software_weight
@@ -74,15 +78,19 @@ def tally_flows(verdicts: Iterable[Verdict], rates: bool) -> dict[str, FlowTally
     for verdict in verdicts:
         flow = verdict.flow
         packets = flow.rate if rates else flow.packets
-        if not packets or flow.in_port is None:
+        if flow.in_port is None:
+            continue
+        tally = tallies[flow.in_port]
+        tally.offloaded |= flow.place == "hardware"
+        if not packets:
             continue
         software = (flow.software_rate if rates else flow.software_packets) or 0
-        tally = tallies[flow.in_port]
         # A stage that recirculates counts a packet in hardware even when the next stage sends it to the CPU.
         # Flows lack their actions only while every later stage is healthy, and then the first stands for all.
         last_stage = flow.chain == 0 if flow.actions is None else "recirc(" not in flow.actions
         if last_stage and flow.hardware_packets:
             tally.hardware += packets - software
+            tally.hardware_bytes += (packets - software) * (flow.bytes or 0) / (flow.packets or 1)
         if software:
             causes = tally.later_chains if flow.chain else tally.first_chain
             causes[verdict.cause.id if verdict.cause else UNATTRIBUTED] += software
@@ -96,17 +104,18 @@ def account(before: Counters | None, after: Counters, tallies: Mapping[str, Flow
     """
     growth = port_growth(before, after)
     seconds = 1.0 if before is None else after.clock - before.clock
-    ports = {name: port for name, port in growth.items() if port.role not in _CARRIED_BY_UPLINKS}
     seen = _tallies_by_port(growth, tallies, seconds)
-
-    hardware = {name: min(_claim(port), round(seen[name].hardware)) for name, port in ports.items()}
-    _grant_deliveries(ports, hardware)
+    ports = {
+        name: _with_totals(port, seen[name]) for name, port in growth.items() if port.role not in _CARRIED_BY_UPLINKS
+    }
+    hardware = {name: _confirmed_by_flows(port, seen[name]) for name, port in ports.items()}
+    _add_deliveries(ports, hardware)
     if before is not None and seconds > 0:
-        # Ports are read one after another, so a witness's interval is not quite that of the claim.
+        # Ports are read one after another, so the counts that are compared cover slightly different intervals.
         leeway = 1 + min((before.spread + after.spread) / seconds, _MOST_LEEWAY)
         for name, port in ports.items():
             if port.cpu_rx_packets is not None:
-                hardware[name] = min(_claim(port), round(hardware[name] * leeway))
+                hardware[name] = min(_hardware_at_most(port), round(hardware[name] * leeway))
     return {name: _traffic(port, hardware[name], seen[name]) for name, port in ports.items()}
 
 
@@ -114,20 +123,41 @@ def host_packets(ports: Mapping[str, PortTraffic]) -> Paths:
     return sum((port.packets for port in ports.values() if port.role in HOST_ROLES), Paths())
 
 
-def _claim(port: PortCounters) -> int:
+def _hardware_at_most(port: PortCounters) -> int:
     return max(port.rx_packets - (port.cpu_rx_packets or 0) - port.rx_dropped, 0)
 
 
-def _grant_deliveries(ports: Mapping[str, PortCounters], hardware: dict[str, int]) -> None:
-    """Add what the NIC delivered beyond tc's count. The port with the busiest slow path is served last."""
-    # Without a slow-path counter, a port's claim is its whole total, which only tc can bear out.
+def _with_totals(port: PortCounters, seen: FlowTally) -> PortCounters:
+    """Where the driver keeps no totals, a port's traffic is its slow path plus what its flows forwarded in the NIC."""
+    if port.has_totals:
+        return port
+    if not port.counts_flows:
+        return PortCounters(port.role)
+    packets = round(sum(seen.first_chain.values())) if port.cpu_rx_packets is None else port.cpu_rx_packets
+    size = packets * port.rx_bytes // (port.rx_packets or 1)
+    totals = packets + round(seen.hardware), size + round(seen.hardware_bytes)
+    return PortCounters(port.role, port.index, *totals, cpu_rx_packets=packets, cpu_rx_bytes=size)
+
+
+def _confirmed_by_flows(port: PortCounters, seen: FlowTally) -> int:
+    """Where offloaded filters have no counters, a port that has one is taken at its word."""
+    most = _hardware_at_most(port)
+    return most if seen.offloaded and not port.counts_flows else min(most, round(seen.hardware))
+
+
+def _add_deliveries(ports: Mapping[str, PortCounters], hardware: dict[str, int]) -> None:
+    """Add the packets that the NIC delivered beyond tc's count.
+
+    No counter says which port they came from. The port with the busiest slow path is the likeliest to have lost
+    packets instead, so it gets its share last. A port without a slow-path counter gets none.
+    """
     told = {name: port for name, port in ports.items() if port.cpu_rx_packets is not None}
     delivered = sum(max(port.tx_packets - (port.cpu_tx_packets or 0), 0) for port in told.values())
     left = max(delivered - sum(hardware.values()), 0)
     for name in sorted(told, key=lambda name: _slow_path_at_most(told[name])):
-        granted = min(_claim(told[name]) - hardware[name], left)
-        hardware[name] += granted
-        left -= granted
+        share = min(_hardware_at_most(told[name]) - hardware[name], left)
+        hardware[name] += share
+        left -= share
 
 
 def _tallies_by_port(
@@ -140,10 +170,10 @@ def _tallies_by_port(
         if name in tallies:
             (carried if port.role in _CARRIED_BY_UPLINKS else seen[name]).add(tallies[name], seconds, seconds)
     uplinks = {name: port for name, port in growth.items() if port.role == "uplink"}
-    claimed = sum(map(_claim, uplinks.values())) or 1
+    fast = {name: _hardware_at_most(port) if port.has_totals else 1 for name, port in uplinks.items()}
     slow = sum(map(_slow_path_at_most, uplinks.values())) or 1
     for name, port in uplinks.items():
-        seen[name].add(carried, _claim(port) / claimed, _slow_path_at_most(port) / slow)
+        seen[name].add(carried, fast[name] / (sum(fast.values()) or 1), _slow_path_at_most(port) / slow)
     return seen
 
 
@@ -167,7 +197,7 @@ def _share_out(available: int, wanted: Mapping[str, float]) -> dict[str, int]:
 def _traffic(port: PortCounters, hardware: int, seen: FlowTally) -> PortTraffic:
     software = port.cpu_rx_packets
     if software is None:
-        software = min(round(sum(seen.first_chain.values())), _claim(port) - hardware)
+        software = min(round(sum(seen.first_chain.values())), _hardware_at_most(port) - hardware)
     packets = Paths(hardware, software, max(port.rx_packets - hardware - software, 0))
 
     causes = Counter(_share_out(software, seen.first_chain))

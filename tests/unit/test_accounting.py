@@ -147,3 +147,45 @@ def test_a_new_flow_counts_whole_unless_the_earlier_dump_failed():
     flow = Flow("u", place="software", layer="ovs", packets=30, bytes=3000)
     assert [each.software_rate for each in with_rates([], [flow], lambda _: Period(2, 2), complete=True)] == [15]
     assert [each.software_rate for each in with_rates([], [flow], lambda _: Period(2, 2), complete=False)] == [None]
+
+
+def on_driver(driver, link, cpu_hit=None, role="representor"):
+    nic = Nic("", driver=driver)
+    zero = port_counters(role, 1, LinkStatistics(), cpu_hit and LinkStatistics(), {}, nic)
+    return Counters(5, {"a": zero}), Counters(6, {"a": port_counters(role, 1, link, cpu_hit, {}, nic)})
+
+
+def offloaded(packets):
+    flow = Flow("u", "a", "hardware", "tc", packets, packets, packets * 1000, rate=packets, software_rate=0)
+    return Verdict(flow, None)
+
+
+A_THIRD_IN_SOFTWARE = tally_flows([offloaded(600), verdict("a", 0, 300, "x")], rates=True)
+
+
+def test_a_bnxt_representor_counts_only_its_slow_path():
+    traffic = account(*on_driver("bnxt_en", LinkStatistics(310, 5, 31_000, 500)), A_THIRD_IN_SOFTWARE)["a"]
+    assert (traffic.packets, traffic.bytes) == (Paths(600, 310, 0), Paths(600_000, 31_000, 0))
+    assert traffic.causes == {"x": 300, UNATTRIBUTED: 10}
+
+
+@pytest.mark.parametrize(("linux", "cpu_hit"), [((6, 1), (7, 300, 700, 30_000)), ((6, 12), (300, 7, 30_000, 700))])
+def test_an_ice_representor_counts_from_the_vfs_side_and_its_filters_count_nothing(monkeypatch, linux, cpu_hit):
+    monkeypatch.setattr("switchdev.drivers.ice.running_linux", lambda: linux)
+    counters = on_driver("ice", LinkStatistics(7, 900, 700, 90_000), LinkStatistics(*cpu_hit))
+    traffic = account(*counters, tally_flows([offloaded(0)], rates=True))["a"]
+    assert (traffic.packets, traffic.bytes) == (Paths(600, 300, 0), Paths(60_000, 30_000, 0))
+    assert account(*counters, {})["a"].packets == Paths(0, 300, 600)
+
+
+def test_an_ice_uplink_gets_no_ratio():
+    counters = on_driver("ice", LinkStatistics(300, 0, 30_000), role="uplink")
+    assert account(*counters, A_THIRD_IN_SOFTWARE)["a"].packets.ratio is None
+
+
+@given(st.builds(LinkStatistics, amounts, amounts, amounts, amounts), st.sampled_from(["representor", "uplink"]))
+def test_an_unknown_drivers_ratio_is_that_of_its_flows_whatever_its_counters_say(link, role):
+    for cpu_hit in (None, LinkStatistics(), link):
+        counters = on_driver("acme", link, cpu_hit, role)
+        assert account(*counters, A_THIRD_IN_SOFTWARE)["a"].packets == Paths(600, 300, 0)
+        assert account(*counters, {})["a"].packets.ratio is None
