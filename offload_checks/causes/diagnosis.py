@@ -6,15 +6,16 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from offload_checks.causes import chains, judge
-from offload_checks.causes.messages import recognise
+from offload_checks.causes.messages import DRIVER_NAME, recognise
 from offload_checks.causes.ports import Ports
 from offload_checks.causes.subject import Subject
-from offload_checks.causes.table import Clue
+from offload_checks.causes.table import CAUSES, Clue
 from offload_checks.model.flows import Cause, Flow, Verdict
 from offload_checks.model.host import HostState
 from offload_checks.model.rates import leaks
 from offload_checks.model.shape import Shape, skeleton
 from ovs_flows.version import parse_ovs_version
+from switchdev.drivers import all_drivers
 
 _PEER = re.compile(r"set\(tunnel\((?:[^()]{0,200}?,)?(?:ipv6_)?dst=([0-9a-f:.]+)")
 _MOST_MESSAGES = 100
@@ -28,6 +29,7 @@ class _Judge:
         self.ports = Ports(host)
         self.version = parse_ovs_version(ovs_version or (host.switch.version if host.switch else None))
         drivers = {nic.driver or "" for nic in (host.inventory.nics if host.inventory else ()) if nic.eswitch}
+        self.drivers = drivers or {name for line in lines for name in DRIVER_NAME.findall(line)}
         recognised = dict.fromkeys(recognise(line, drivers) for line in dict.fromkeys(lines))
         in_tc = [flow for flow in flows if flow.layer == "tc" and not flow.orphaned]
         self.survey = judge.Survey(
@@ -68,8 +70,16 @@ class _Judge:
             shape = Shape(match, actions, later_stage=bool(flow.chain))
             source = self.ports[flow.in_port]
             subject = Subject(shape, source, flow.layer, skip_hw, peers, self.ports, self.host, self.version)
-            self.known[key] = self._judge(flow, subject, leaking)
+            self.known[key] = self._hedged(subject, self._judge(flow, subject, leaking))
         return self.known[key]
+
+    def _hedged(self, subject: Subject, cause: Cause | None) -> Cause | None:
+        """One driver's refusal is only likely on another. A dump that names no driver is judged by the rules' own."""
+        if cause and cause.confidence == "certain" and (entry := CAUSES[cause.id]).section == "nic":
+            covered = {name for name, driver in all_drivers().items() if driver.follows_flow_rules}
+            if not entry.any_driver and ({subject.nic.driver} if subject.nic else self.drivers) - covered:
+                return replace(cause, confidence="likely")
+        return cause
 
     def _judge(self, flow: Flow, subject: Subject, leaking: bool | None) -> Cause | None:
         if flow.place == "hardware":

@@ -15,12 +15,13 @@ The evidence names the field, action, port or limit at fault; after `also` come 
 | Confidence | Meaning |
 |---|---|
 | `certain` | The flow's text or the host's state is enough to keep it on the CPU. |
-| `likely` | It rests on a port's name, an unknown version, or a log line that names no flow. |
+| `likely` | It rests on a port's name, an unknown version, a log line that names no flow, or another driver's rules. |
 | `unknown` | Nothing shows the cause. The fix is the next command to run. |
 
 The rules were read from the source of Open vSwitch 2.9 to 3.7 and of the mlx5 driver in Linux 6.12. None was tried
 on a real card. `tests/lab/test_causes.py` and `tests/lab/test_conntrack.py` provoke causes with real OVS on the
-emulated one.
+emulated one. With a driver other than mlx5, a refusal by the NIC is no more than `likely`, unless the flow uses a port
+that is off the eswitch. A saved dump that names no driver is taken to be from mlx5.
 """
 _HEADINGS: dict[Section, str] = {
     "ovs": "Open vSwitch keeps the flow out of tc (`dp:ovs`)",

@@ -10,6 +10,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from offload_checks.causes.table import CAUSES
+from switchdev.drivers import all_drivers
 
 _LAYERS = {"ovs": {"ovs"}, "nic": {"tc"}}
 _FAILED = re.compile(
@@ -17,8 +18,9 @@ _FAILED = re.compile(
     r"|File exists|No space left on device|Cannot allocate memory|Device or resource busy|[\w ]{1,40}(?=: ))"
     r"(?:: (\S{1,32}))?"
 )
-_EXTACK = re.compile(r"(?:^|msg=|NAK error=.{1,60} - |Error: )(\w{1,20}): (?![0-9])(\S.*)")
-_DRIVERS = frozenset({"mlx5_core", "nfp", "ice", "bnxt_en", "sfc", "cxgb4", "rvu_nicpf"})
+_EXTACK = re.compile(r"(?:^(?!Error: )|msg=|NAK error=.{1,60} - |Error: )(\w{1,20}): (?![0-9])(\S.*)")
+_DRIVERS = frozenset({"nfp", "sfc", "cxgb4", "rvu_nicpf", *filter(None, all_drivers())})
+DRIVER_NAME = re.compile(rf"\b({'|'.join(_DRIVERS)})(?::| [0-9a-f]{{4}}:)")  # as extack and dmesg give it
 _LONGEST = 200
 
 

@@ -23,6 +23,9 @@ MODELS = {
     0xA2DC: "BlueField-3",
     0xA2DF: "BlueField-4",
 }
+CONNECTX_5 = ("ConnectX-5", "ConnectX-5 Ex")
+# These have the first format of steering entries, and no flow meters.
+BEFORE_CONNECTX_6_DX = ("ConnectX-4", "ConnectX-4 Lx", *CONNECTX_5, "ConnectX-6", "BlueField")
 # The first Linux whose own mlx5 does each of these.
 KEEPS_UPLINK, SHOWS_LAG, ESWITCH_WITHOUT_VFS = (5, 13), (5, 19), (6, 0)
 

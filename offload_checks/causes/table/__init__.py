@@ -2,7 +2,7 @@
 
 An entry's `fixes` holds sharper advice for some of its cases. Its `messages` maps words from a log line
 to the traits that a flow must have for the line to be about it (see `Shape.traits`). The trait `routine`
-marks a line that healthy hosts print too.
+marks a line that healthy hosts print too. The section `nic` holds what mlx5 refuses, unless an entry has `any_driver`.
 """
 
 from collections.abc import Iterator, Mapping
@@ -24,6 +24,7 @@ class Entry(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     fix: str
     fixes: dict[str, str] = {}
     messages: dict[str, str] = {}
+    any_driver: bool = False
     section: Section = "host"
 
     @property
