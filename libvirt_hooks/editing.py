@@ -45,7 +45,7 @@ def disable(xml: str) -> str:
     for metadata in _children(root, "metadata"):
         for pairs in metadata.getElementsByTagNameNS(NAMESPACE, "pairs"):
             metadata.removeChild(pairs)
-    # A definition made from a running domain's XML names a VF that was only on loan.
+    # A definition made from a running domain's XML names a VF that it had only leased.
     for devices in _children(root, "devices"):
         for device in _children(devices, "hostdev"):
             if mac_of_alias(_alias(device)):

@@ -4,8 +4,8 @@ import time
 from collections.abc import Callable, Collection, Sequence
 
 from libvirt_hooks import vfs
-from libvirt_hooks.interfaces import PoolVf, Scene, Tap
-from libvirt_hooks.states import Wire
+from libvirt_hooks.interfaces import HostView, PoolVf, Tap
+from libvirt_hooks.states import VfState
 from ovs_flows import appctl, frames, openflow, pair_ports, steering
 from ovs_flows.database import transact
 from ovs_flows.errors import OvsError
@@ -20,7 +20,7 @@ POOL_SECONDS = 10.0
 IFF_UP = 0x1
 
 
-class Wiring:
+class LinuxHost:
     def __init__(self, config: Callable[[], Config | None]) -> None:
         self._config = config
         self._pool: list[tuple[PoolVf, str | None]] = []
@@ -28,14 +28,14 @@ class Wiring:
         self._others: frozenset[str] = frozenset()
         self._in_use: Collection[str] = ()
 
-    def observe(self, leases: Collection[Lease], pairs: Collection[tuple[str, str]]) -> Scene:
+    def observe(self, leases: Collection[Lease], pairs: Collection[tuple[str, str]]) -> HostView:
         ports = read_ports()
         self._others = ports.others
         taps = {pair: ports.taps[pair] for pair in pairs if pair in ports.taps}
         bridges = {tap.bridge for tap in taps.values()} - {ports.ovn_bridge, *ports.unfit}
         rules = {bridge: _rules(bridge) for bridge in bridges}
-        return Scene(
-            wires={lease.vf: _wire(ports, lease, rules) for lease in leases},
+        return HostView(
+            vf_states={lease.vf: _vf_state(ports, lease, rules) for lease in leases},
             taps={
                 pair: Tap(tap.name, tap.bridge, refusal(ports, tap, rules.get(tap.bridge, ())), tap.ids.get(VM_NAME))
                 for pair, tap in taps.items()
@@ -109,8 +109,8 @@ class Wiring:
     def announce(self, lease: Lease) -> None:
         _send(lease, frames.announcement(lease.mac), BACK)
 
-    def prod(self, lease: Lease) -> None:
-        _send(lease, frames.prod(), REPRESENTOR)
+    def probe(self, lease: Lease) -> None:
+        _send(lease, frames.probe(), REPRESENTOR)
 
     def name_tap(self, domain: str, mac: str, name: str) -> None:
         if tap := read_ports().taps.get((domain, mac)):
@@ -191,7 +191,7 @@ def _layout(ports: Ports, lease: Lease) -> Layout:
     return Layout(lease.vf, lease.mac, tap_port, representor, back, f"{appctl.vswitchd_pid()} {own[REPRESENTOR].uuid}")
 
 
-def _wire(ports: Ports, lease: Lease, rules: dict[str, list[Rule]]) -> Wire:
+def _vf_state(ports: Ports, lease: Lease, rules: dict[str, list[Rule]]) -> VfState:
     tap, connected = ports.taps.get((lease.domain, lease.mac)), _connected(ports, lease)
     under_ovn = tap is not None and tap.bridge == ports.ovn_bridge
     installed = None
@@ -200,7 +200,7 @@ def _wire(ports: Ports, lease: Lease, rules: dict[str, list[Rule]]) -> Wire:
         installed = {(True, False): Installed(Steering.TAP), (False, True): Installed(Steering.VF)}.get(bound)
     elif tap and connected:
         installed = steering.read_state(_layout(ports, lease), rules.get(tap.bridge, ()))
-    return Wire(
+    return VfState(
         exists=vfs.exists(lease.vf),
         held=usage.is_held(lease.vf),
         driven=vfs.is_driven(lease.vf),

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from libvirt_hooks.domain import Definition
-from libvirt_hooks.states import Wire
+from libvirt_hooks.states import VfState
 from ovs_flows.steering import Steering
 from store.leases import Lease, Ledger
 
@@ -26,8 +26,8 @@ class Tap:
 
 
 @dataclass(frozen=True)
-class Scene:
-    wires: dict[str, Wire] = field(default_factory=dict)  # by leased VF
+class HostView:
+    vf_states: dict[str, VfState] = field(default_factory=dict)  # by leased VF
     taps: dict[tuple[str, str], Tap] = field(default_factory=dict)  # by domain and MAC
     strays: tuple[str, ...] = ()  # VFs with ports of ours and no lease
     bridges: frozenset[str] = frozenset()
@@ -55,7 +55,7 @@ class Domain:
 class Host(Protocol):
     """The NIC and Open vSwitch. It never calls libvirt, and every change may be repeated."""
 
-    def observe(self, leases: Collection[Lease], pairs: Collection[tuple[str, str]]) -> Scene: ...
+    def observe(self, leases: Collection[Lease], pairs: Collection[tuple[str, str]]) -> HostView: ...
     def pool(self) -> list[PoolVf]:
         """The pool's VFs that have a representor, and that nobody uses."""
 
@@ -64,7 +64,7 @@ class Host(Protocol):
     def steer(self, lease: Lease, state: Steering) -> None: ...
     def wait_for_datapath(self) -> None: ...
     def announce(self, lease: Lease) -> None: ...
-    def prod(self, lease: Lease) -> None: ...
+    def probe(self, lease: Lease) -> None: ...
     def name_tap(self, domain: str, mac: str, name: str) -> None: ...
     def disconnect(self, vf: str) -> None: ...
     def clear(self, vf: str) -> None: ...

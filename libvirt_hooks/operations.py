@@ -9,7 +9,7 @@ from pathlib import Path
 from libvirt_hooks import editing
 from libvirt_hooks.domain import Definition, parse
 from libvirt_hooks.errors import VmError
-from libvirt_hooks.host import Wiring
+from libvirt_hooks.host import LinuxHost
 from libvirt_hooks.interfaces import Host, choose, free_vfs
 from libvirt_hooks.releasing import release
 from ovs_flows.errors import OvsError
@@ -26,7 +26,7 @@ FAILURES = (VmError, OvsError, HostError, StoreError, ConfigError)
 
 
 def run(operation: str, extra: str, xml: bytes) -> int:
-    host = Wiring(functools.cache(lambda: config.load(CONFIG) if os.path.lexists(CONFIG) else None))
+    host = LinuxHost(functools.cache(lambda: config.load(CONFIG) if os.path.lexists(CONFIG) else None))
     definition = None
     try:
         definition = parse(xml)
@@ -45,8 +45,8 @@ def run(operation: str, extra: str, xml: bytes) -> int:
 
 def arrive(host: Host, definition: Definition, now: float) -> dict[str, str]:
     """Reserve VFs for a migration or a restore. Return, by MAC, those that the domain's hostdevs must name."""
-    with leases.locked(CHANGE_WAIT) as book:
-        ledger, pool, vfs = book.ledger, host.pool(), {}
+    with leases.locked(CHANGE_WAIT) as file:
+        ledger, pool, vfs = file.ledger, host.pool(), {}
         for mac in dict.fromkeys((*definition.vfs, *definition.enabled)):
             known, interface = ledger.lease_of(definition.uuid, mac), definition.interfaces.get(mac)
             if known and known.phase is Phase.PLUGGING:
@@ -61,22 +61,22 @@ def arrive(host: Host, definition: Definition, now: float) -> dict[str, str]:
                     f"{definition.name}: this host {lack}, and a teamed VF can't be left out ({mac}). "
                     "Use `inhw migrate`, which lets the VM arrive on virtio."
                 )
-        book.write(ledger)
+        file.write(ledger)
     return {mac: vfs[mac] for mac in definition.vfs}
 
 
 def start(host: Host, definition: Definition, now: float) -> None:
     """The taps exist and QEMU does not. It opens a teamed VF while the guest is paused, so all must be ready."""
     for mac, vf in definition.vfs.items():
-        with leases.locked(None if leases.load().lease_of(definition.uuid, mac) else CHANGE_WAIT) as book:
-            known = book.ledger.lease_of(definition.uuid, mac)
-            if known is None and vf not in (free.address for free in free_vfs(host.pool(), book.ledger)):
+        with leases.locked(None if leases.load().lease_of(definition.uuid, mac) else CHANGE_WAIT) as file:
+            known = file.ledger.lease_of(definition.uuid, mac)
+            if known is None and vf not in (free.address for free in free_vfs(host.pool(), file.ledger)):
                 raise VmError(
                     f"{definition.name}: its XML names VF {vf}, which is not free in this host's pool. "
                     "Remove it from the definition: inhw vm enable DOMAIN"
                 )
             lease = Lease(vf, definition.uuid, definition.name, mac, Phase.RESERVED, now)
-            book.write(book.ledger.with_lease(lease))
+            file.write(file.ledger.with_lease(lease))
             host.connect(lease)
             host.steer(lease, Steering.BOTH)
 
@@ -84,9 +84,9 @@ def start(host: Host, definition: Definition, now: float) -> None:
 def stop(host: Host, definition: Definition, reason: str, now: float) -> None:
     """libvirt has let go of everything. Before 10.5 it gives no reason."""
     result = {"migrated": "completed", "-": "unknown"}.get(reason, "failed")
-    with leases.locked() as book:
-        book.write(book.ledger.ending_migration(definition.uuid, result, now).with_guest(definition.uuid, None))
-        for lease in book.ledger.leases:
+    with leases.locked() as file:
+        file.write(file.ledger.ending_migration(definition.uuid, result, now).with_guest(definition.uuid, None))
+        for lease in file.ledger.leases:
             # The service may be about to attach this one to the domain's next run, so it alone may free it.
             if lease.domain == definition.uuid and lease.phase is not Phase.PLUGGING:
-                release(book, host, lease)
+                release(file, host, lease)

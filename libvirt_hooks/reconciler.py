@@ -12,17 +12,17 @@ from dataclasses import dataclass, field, replace
 from libvirt_hooks import editing
 from libvirt_hooks.domain import Teaming, vf_alias
 from libvirt_hooks.errors import LibvirtUnavailable, VmError
-from libvirt_hooks.interfaces import Domain, Host, Hypervisor, Scene, choose, free_vfs
+from libvirt_hooks.interfaces import Domain, Host, HostView, Hypervisor, choose, free_vfs
 from libvirt_hooks.releasing import release
-from libvirt_hooks.states import DRIVER_SECONDS, Action, Reason, Situation, Step, Wire, decide
+from libvirt_hooks.states import DRIVER_SECONDS, Action, Reason, Situation, Step, VfState, decide
 from ovs_flows.errors import OvsError
 from ovs_flows.steering import Steering
 from store import leases
 from store.errors import LockBusy, StoreError
-from store.leases import Book, Guest, Lease, Ledger, NicReport, Phase, Rest
+from store.leases import Cooldown, Guest, Lease, LeaseFile, Ledger, NicReport, Phase
 from switchdev.errors import HostError
 
-REST_SECONDS = {Reason.PLUG_FAILED: 60.0, Reason.NO_DRIVER: 3600.0}
+COOLDOWN_SECONDS = {Reason.PLUG_FAILED: 60.0, Reason.NO_DRIVER: 3600.0}
 UNPLUG_SECONDS = 180.0
 WATCH_SECONDS = 60.0
 
@@ -32,9 +32,9 @@ logger = logging.getLogger(__name__)
 @dataclass
 class Outcome:
     again: bool = False  # something changed, so look again at once
-    in_motion: bool = False  # something is about to change by itself
+    changing: bool = False  # something is about to change by itself
     problems: list[str] = field(default_factory=list)
-    scene: Scene = field(default_factory=Scene)
+    view: HostView = field(default_factory=HostView)
     domains: Mapping[str, Domain] = field(default_factory=dict)
 
 
@@ -53,7 +53,7 @@ class _Pair:
 
 
 class Reconciler:
-    """Only one may run on a host: see `store.lease_locks.keeper_lock`."""
+    """Only one may run on a host: see `store.lease_locks.vm_job_lock`."""
 
     def __init__(self, host: Host, clock: Callable[[], float]) -> None:
         self._host = host
@@ -66,21 +66,21 @@ class Reconciler:
         keys = {(lease.domain, lease.mac) for lease in ledger.leases}
         for uuid, domain in domains.items():
             keys.update((uuid, mac) for mac in (*domain.definition.enabled, *domain.definition.vfs))
-        outcome = Outcome(scene=self._host.observe(ledger.leases, keys), domains=domains)
+        outcome = Outcome(view=self._host.observe(ledger.leases, keys), domains=domains)
         known = domains if hypervisor else None
-        pairs = [self._look(uuid, mac, ledger, known, outcome.scene, holds) for uuid, mac in sorted(keys)]
+        pairs = [self._look(uuid, mac, ledger, known, outcome.view, holds) for uuid, mac in sorted(keys)]
         if hypervisor:
             self._publish(pairs, domains, ledger, holds)
             self._tidy(hypervisor, pairs, outcome)
         # Attaching can take seconds, which a guest that has just lost its VF must not spend waiting.
         for pair in sorted(pairs, key=lambda pair: pair.seen.plugged is None):
-            outcome.in_motion |= _in_motion(pair)
+            outcome.changing |= _changing(pair)
             try:
                 try:
                     outcome.again |= self._advance(hypervisor, pair, domains)
                 except LockBusy:
                     # `apply` or selftest may take minutes. Meanwhile the pair takes no VF, but is still steered.
-                    outcome.in_motion = True
+                    outcome.changing = True
                     self._advance(hypervisor, replace(pair, seen=replace(pair.seen, busy=True)), domains)
             except (VmError, HostError, OvsError, StoreError) as error:
                 outcome.problems.append(f"{pair}: {error}")
@@ -92,17 +92,17 @@ class Reconciler:
         mac: str,
         ledger: Ledger,
         domains: Mapping[str, Domain] | None,
-        scene: Scene,
+        view: HostView,
         holds: Mapping[str, str],
     ) -> _Pair:
-        lease, tap = ledger.lease_of(uuid, mac), scene.taps.get((uuid, mac))
+        lease, tap = ledger.lease_of(uuid, mac), view.taps.get((uuid, mac))
         domain = domains.get(uuid) if domains else None
         seen = Situation(
             now=self._clock(),
             lease=lease,
-            wire=scene.wires[lease.vf] if lease else Wire(),
+            vf_state=view.vf_states[lease.vf] if lease else VfState(),
             active=None if domains is None else domain is not None,
-            usurped=lease is not None and lease.vf in _passed_through(domains or {}),
+            taken_by_other=lease is not None and lease.vf in _passed_through(domains or {}),
         )
         if domain is None:
             return _Pair(uuid, mac, seen, None, None, "")
@@ -149,8 +149,8 @@ class Reconciler:
             if pair.domain:
                 reports.setdefault(pair.uuid, {})[pair.mac] = _report(pair)
         now = self._clock()
-        with leases.locked() as book:
-            ledger = book.ledger
+        with leases.locked() as file:
+            ledger = file.ledger
             for uuid in read.guests.keys() - reports.keys():
                 # The hook would have said how it ended.
                 ledger = ledger.ending_migration(uuid, "unknown", now).with_guest(uuid, None)
@@ -164,13 +164,13 @@ class Reconciler:
                     ledger = ledger.ending_migration(uuid, "failed", now)
                 elif domain.job.migration and uuid not in holds:
                     ledger = ledger.starting_migration(uuid, now - domain.job.seconds)
-            book.write(ledger)
+            file.write(ledger)
 
     def _tidy(self, hypervisor: Hypervisor, pairs: list[_Pair], outcome: Outcome) -> None:
         try:
-            for vf in set(outcome.scene.strays) - {pair.seen.plugged for pair in pairs}:
-                with suppress(LockBusy), leases.locked(change_wait=0) as book:
-                    if book.ledger.holder_of(vf) is None:
+            for vf in set(outcome.view.strays) - {pair.seen.plugged for pair in pairs}:
+                with suppress(LockBusy), leases.locked(change_wait=0) as file:
+                    if file.ledger.holder_of(vf) is None:
                         logger.info("removing the ports of VF %s, which has no lease", vf)
                         self._host.disconnect(vf)
                         # Ports outlive a reboot, and the VF may have been given other work since.
@@ -178,7 +178,7 @@ class Reconciler:
                         if vf in pooled - _passed_through(outcome.domains):
                             self._host.clear(vf)
             for pair in pairs:
-                tap = outcome.scene.taps.get((pair.uuid, pair.mac))
+                tap = outcome.view.taps.get((pair.uuid, pair.mac))
                 if pair.domain and tap and tap.vm_name != pair.domain.definition.name:
                     self._host.name_tap(pair.uuid, pair.mac, pair.domain.definition.name)
             for uuid, domain in outcome.domains.items():
@@ -194,36 +194,36 @@ class Reconciler:
         try:
             for step in steps:
                 takes_vf = step is Action.TAKE or (step is Action.CONNECT and Action.ATTACH in steps)
-                with leases.locked(change_wait=0 if takes_vf else None) as book:
-                    if book.ledger.lease_of(pair.uuid, pair.mac) != lease:
+                with leases.locked(change_wait=0 if takes_vf else None) as file:
+                    if file.ledger.lease_of(pair.uuid, pair.mac) != lease:
                         return True
                     if lease is None:
-                        return self._lease(book, pair, domains)
-                    self._act(book, pair, lease, step)
-                    lease = book.ledger.lease_of(pair.uuid, pair.mac)
+                        return self._lease(file, pair, domains)
+                    self._act(file, pair, lease, step)
+                    lease = file.ledger.lease_of(pair.uuid, pair.mac)
                 if hypervisor and lease and step in (Action.ATTACH, Action.DETACH):
                     self._hotplug(hypervisor, pair, lease, step)
         except (VmError, HostError) as error:
             if Action.ATTACH in steps and not isinstance(error, LibvirtUnavailable):
-                with leases.locked() as book:
-                    self._rest(book, pair, Reason.PLUG_FAILED, str(error))
+                with leases.locked() as file:
+                    self._cool_down(file, pair, Reason.PLUG_FAILED, str(error))
             raise
         return lease != pair.seen.lease or any(isinstance(step, Steering) for step in steps)
 
-    def _lease(self, book: Book, pair: _Pair, domains: Mapping[str, Domain]) -> bool:
-        vf = pair.seen.plugged or self._free_vf(pair, book.ledger, domains)
+    def _lease(self, file: LeaseFile, pair: _Pair, domains: Mapping[str, Domain]) -> bool:
+        vf = pair.seen.plugged or self._free_vf(pair, file.ledger, domains)
         if vf is None or pair.domain is None:
             return False
         phase = Phase.PLUGGED if pair.seen.plugged else Phase.IDLE
         lease = Lease(vf, pair.uuid, pair.domain.definition.name, pair.mac, phase, self._clock())
-        book.write(book.ledger.with_lease(lease))
+        file.write(file.ledger.with_lease(lease))
         logger.info("%s: leased VF %s", pair, vf)
         return True
 
-    def _act(self, book: Book, pair: _Pair, lease: Lease, step: Step) -> None:
+    def _act(self, file: LeaseFile, pair: _Pair, lease: Lease, step: Step) -> None:
         match step:
             case Phase():
-                book.write(book.ledger.with_lease(replace(lease, phase=step, since=self._clock())))
+                file.write(file.ledger.with_lease(replace(lease, phase=step, since=self._clock())))
             case Steering():
                 self._host.steer(lease, step)
                 if step is not pair.seen.steering:
@@ -232,18 +232,18 @@ class Reconciler:
                 self._host.connect(lease)
             case Action.ANNOUNCE:
                 self._host.announce(lease)
-            case Action.PROD:
-                self._host.prod(lease)
+            case Action.PROBE:
+                self._host.probe(lease)
             case Action.GIVE_UP:
                 detail = f"no driver in the guest took the VF in {DRIVER_SECONDS:.0f} s"
-                self._rest(book, pair, Reason.NO_DRIVER, detail)
+                self._cool_down(file, pair, Reason.NO_DRIVER, detail)
             case Action.RELEASE:
-                if release(book, self._host, lease):
+                if release(file, self._host, lease):
                     logger.info("%s: returned VF %s", pair, lease.vf)
             case Action.EVICT:
                 logger.warning("%s: its VF %s was passed to another guest without inhw", pair, lease.vf)
                 self._host.disconnect(lease.vf)
-                book.write(book.ledger.without_lease(lease.vf))
+                file.write(file.ledger.without_lease(lease.vf))
 
     def _hotplug(self, hypervisor: Hypervisor, pair: _Pair, lease: Lease, step: Step) -> None:
         assert pair.domain is not None
@@ -257,22 +257,22 @@ class Reconciler:
             standby = definition.interfaces[pair.mac].alias if definition.teaming is Teaming.TRANSIENT else None
             hypervisor.attach(pair.uuid, editing.hostdev(lease.vf, pair.mac, standby))
 
-    def _rest(self, book: Book, pair: _Pair, reason: Reason, detail: str) -> None:
-        if guest := book.ledger.guests.get(pair.uuid):
-            rest = Rest(reason, detail, self._clock() + REST_SECONDS[reason])
-            book.write(book.ledger.with_guest(pair.uuid, replace(guest, rests=guest.rests | {pair.mac: rest})))
+    def _cool_down(self, file: LeaseFile, pair: _Pair, reason: Reason, detail: str) -> None:
+        if guest := file.ledger.guests.get(pair.uuid):
+            rest = Cooldown(reason, detail, self._clock() + COOLDOWN_SECONDS[reason])
+            file.write(file.ledger.with_guest(pair.uuid, replace(guest, rests=guest.rests | {pair.mac: rest})))
 
 
 def note_failover(uuid: str, name: str, run: int, standby: str | None) -> None:
     """Record that the guest accepted failover on a standby or, with None, that it was reset and has yet to."""
-    with leases.locked() as book:
-        guest = book.ledger.guests.get(uuid)
+    with leases.locked() as file:
+        guest = file.ledger.guests.get(uuid)
         if guest is None and standby is None:
             return
         if guest is None or guest.run != run:
             guest = Guest(name, run)
         negotiated = tuple(sorted({*guest.negotiated, standby})) if standby else ()
-        book.write(book.ledger.with_guest(uuid, replace(guest, negotiated=negotiated, rests={})))
+        file.write(file.ledger.with_guest(uuid, replace(guest, negotiated=negotiated, rests={})))
 
 
 def _guest(ledger: Ledger, domain: Domain) -> Guest:
@@ -292,13 +292,13 @@ def _report(pair: _Pair) -> NicReport:
     return NicReport(str(steering), seen.plugged is not None, reason and str(reason), pair.detail)
 
 
-def _in_motion(pair: _Pair) -> bool:
+def _changing(pair: _Pair) -> bool:
     """Whether the next change will come with no event: the end of an arrival, or the guest's first frame on its VF."""
-    seen, installed = pair.seen, pair.seen.wire.installed
+    seen, installed = pair.seen, pair.seen.vf_state.installed
     if pair.domain and pair.domain.job:
         return seen.running and not pair.domain.job.outgoing
     return (
-        seen.wire.driven
+        seen.vf_state.driven
         and installed is not None
         and installed.state is Steering.BOTH
         and installed.age < WATCH_SECONDS

@@ -3,15 +3,15 @@
 from dataclasses import replace
 
 from libvirt_hooks.interfaces import Host
-from store.leases import Book, Lease, Phase
+from store.leases import Lease, LeaseFile, Phase
 
 
-def release(book: Book, host: Host, lease: Lease) -> bool:
+def release(file: LeaseFile, host: Host, lease: Lease) -> bool:
     """For a VF that is in no domain's XML. Whatever libvirt says, it stays leased while a process has it open."""
     if host.is_held(lease.vf):
         return False
-    book.write(book.ledger.with_lease(replace(lease, phase=Phase.RELEASING)))
+    file.write(file.ledger.with_lease(replace(lease, phase=Phase.RELEASING)))
     host.disconnect(lease.vf)
     host.clear(lease.vf)
-    book.write(book.ledger.without_lease(lease.vf))
+    file.write(file.ledger.without_lease(lease.vf))
     return True

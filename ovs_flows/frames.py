@@ -19,7 +19,7 @@ def announcement(mac: str) -> bytes:
     return (b"\xff" * 6 + address + b"\x80\x35" + body).ljust(SHORTEST_FRAME, b"\0")
 
 
-def prod() -> bytes:
+def probe() -> bytes:
     """A ping to all IPv6 nodes, which draws a frame from a guest without knowing any of its addresses."""
     addresses = PROBER_ADDRESS.packed + ALL_NODES.packed
     total = sum(struct.unpack("!16H", addresses)) + 8 + ICMPV6 + (ECHO_REQUEST << 8)

@@ -9,8 +9,8 @@ from store.lock import contents_if_held, exclusive
 
 DIRECTORY = Path("/run/inhw")
 LEDGER_WAIT = 60.0
-# Whoever asks whether a lock is held takes it for a moment.
-GLANCE_WAIT = 1.0
+# Whoever asks whether a lock is held takes it briefly.
+PROBE_WAIT = 1.0
 
 
 def ledger_lock() -> AbstractContextManager[int]:
@@ -18,19 +18,19 @@ def ledger_lock() -> AbstractContextManager[int]:
     return _lock("leases.lock", LEDGER_WAIT, busy)
 
 
-def keeper_lock() -> AbstractContextManager[int]:
-    """Held for life by the one process that plugs and unplugs VFs."""
-    return _lock("keeper.lock", GLANCE_WAIT, "another `inhw run` is looking after the VMs.")
+def vm_job_lock() -> AbstractContextManager[int]:
+    """Held by the one process that plugs and unplugs VFs, for as long as it runs. Older releases use this file too."""
+    return _lock("keeper.lock", PROBE_WAIT, "another `inhw run` is looking after the VMs.")
 
 
-def keeper_is_running() -> bool:
+def vm_job_is_running() -> bool:
     return contents_if_held(DIRECTORY / "keeper.lock") is not None
 
 
 @contextmanager
 def hold(domain: str, name: str) -> Iterator[str]:
     """Ask the service to keep a domain's VFs unplugged. It names the yielded token in its answer."""
-    with _lock(f"{domain}.hold", GLANCE_WAIT, f"another inhw is already migrating or saving {name}.") as descriptor:
+    with _lock(f"{domain}.hold", PROBE_WAIT, f"another inhw is already migrating or saving {name}.") as descriptor:
         token = os.urandom(8).hex()
         os.pwrite(descriptor, token.encode(), 0)
         try:

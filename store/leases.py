@@ -53,7 +53,7 @@ class NicReport:
 
 
 @dataclass(frozen=True)
-class Rest:
+class Cooldown:
     """A pair goes without a VF for a while, after one did it no good."""
 
     reason: str
@@ -68,7 +68,7 @@ class Guest:
     name: str
     run: int  # libvirt's domain id
     negotiated: tuple[str, ...] = ()  # standbys, by alias, on which the guest has accepted failover
-    rests: dict[str, Rest] = field(default_factory=dict)  # by MAC
+    rests: dict[str, Cooldown] = field(default_factory=dict)  # by MAC
     nics: dict[str, NicReport] = field(default_factory=dict)  # by MAC
     hold: str | None = None  # the hold that `nics` takes into account
     migrating_since: float | None = None  # only for a migration that `inhw migrate` does not count itself
@@ -152,7 +152,7 @@ def as_written() -> Ledger:
     return state_file.read(PATH, Ledger, VERSION, advice) or Ledger()
 
 
-class Book:
+class LeaseFile:
     """The ledger, while its lock is held."""
 
     def __init__(self) -> None:
@@ -165,11 +165,11 @@ class Book:
 
 
 @contextmanager
-def locked(change_wait: float | None = None) -> Iterator[Book]:
+def locked(change_wait: float | None = None) -> Iterator[LeaseFile]:
     """Never call libvirt inside: it may be waiting for a hook, which waits for these locks.
 
     Whoever takes a free VF gives `change_wait`, the seconds to wait for the change lock, which always comes first.
     `apply` and selftest read the leases under that lock, so from then on the lease keeps them off the VF.
     """
     with nullcontext() if change_wait is None else change_lock(change_wait), lease_locks.ledger_lock():
-        yield Book()
+        yield LeaseFile()

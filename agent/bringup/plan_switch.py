@@ -37,7 +37,7 @@ def plan_switch(draft: Draft, resolved: Resolved, switch: Switch) -> None:
         others = [port for port in present.ports if port.name != present.name and not is_ours(port)]
         if is_ours(present) and present.name not in kept and not others:
             draft.set(Key(Kind.BRIDGE, name=present.name), None, disruptive=True, strands=present.name)
-    _plan_chores(draft, changed, removed)
+    _plan_follow_ups(draft, changed, removed)
 
 
 def _plan_options(draft: Draft) -> set[str | None]:
@@ -100,7 +100,7 @@ def _plan_ports(draft: Draft, resolved: Resolved, switch: Switch, wanted: list[W
     return [name for name in ours if name in draft.host.inventory.link]
 
 
-def _plan_chores(draft: Draft, changed: set[str | None], removed: list[str]) -> None:
+def _plan_follow_ups(draft: Draft, changed: set[str | None], removed: list[str]) -> None:
     host, journal = draft.host, draft.host.journal
     offloads = str(draft.value(Key(Kind.OVS_OPTION, item="hw-offload"))).lower() == "true"
     # ovs-vswitchd turns offload on while it runs, but only once: it reads the policy then, and never turns it off.

@@ -76,8 +76,8 @@ def drain(timeout: float, config_path: Path | None) -> None:
     require_root("vm drain")
     if leases.load().leases:
         require_service()
-    with leases.locked() as book:
-        book.write(replace(book.ledger, drained=True))
+    with leases.locked() as file:
+        file.write(replace(file.ledger, drained=True))
     if not wait_for(lambda: not leases.load().leases, timeout):
         left = ", ".join(f"{lease.name} ({lease.vf}, {lease.phase})" for lease in leases.load().leases)
         raise Failure(Exit.FINDING, f"still leased after {timeout:g} s: {left}. The service keeps trying.")
@@ -93,12 +93,12 @@ def undrain(timeout: float, config_path: Path | None) -> None:
     from store import leases
 
     require_root("vm undrain")
-    with leases.locked() as book:
+    with leases.locked() as file:
         guests = {
             uuid: replace(guest, rests={}, nics={mac: replace(nic, reason=None) for mac, nic in guest.nics.items()})
-            for uuid, guest in book.ledger.guests.items()
+            for uuid, guest in file.ledger.guests.items()
         }
-        book.write(replace(book.ledger, drained=False, guests=guests))
+        file.write(replace(file.ledger, drained=False, guests=guests))
     if guests:
         require_service()
     wait_for(lambda: all(has_settled(leases.load(), uuid) for uuid in guests), timeout)

@@ -9,7 +9,7 @@ from agent.bringup.steps import Step
 from agent.daemon.backoff import Backoff
 from agent.daemon.log import Conditions
 from agent.daemon.settings import Settings
-from agent.daemon.state import Board, Drift, Perishable, State, Waiting, expiry
+from agent.daemon.state import Drift, Expiring, SharedState, State, Waiting, expiry
 from offload_checks.model.sample import Source
 from ovs_flows.errors import OvsError
 from store.config import Config
@@ -31,8 +31,8 @@ logger = logging.getLogger(__name__)
 
 
 class Repairer:
-    def __init__(self, board: Board, settings: Settings) -> None:
-        self._board = board
+    def __init__(self, shared: SharedState, settings: Settings) -> None:
+        self._shared = shared
         self._settings = settings
         self._backoff = Backoff()
         self._failures = Conditions(logger)
@@ -41,22 +41,22 @@ class Repairer:
     def __call__(self) -> float:
         config, began = self._settings.config, time.monotonic()
         if config is None:
-            self._board.change(_without_drift)
+            self._shared.change(_without_drift)
             return float("inf")
         try:
             steps = self._mend(config, find_drift(config))
         except (ConfigError, HostError, OvsError, StoreError) as error:
             failed = Source(time.monotonic() - began, str(error).replace("\n", " "))
             self._failures.update({type(error).__name__: f"cannot compare the host with its config: {failed.error}"})
-            self._board.change(lambda state: state.with_reads({"drift": failed}, began, PERIOD))
-            return PERIOD if isinstance(error, ConfigError) else min(max(self._board.state.interval, RETRY), PERIOD)
+            self._shared.change(lambda state: state.with_reads({"drift": failed}, began, PERIOD))
+            return PERIOD if isinstance(error, ConfigError) else min(max(self._shared.state.interval, RETRY), PERIOD)
         self._failures.update({})
         self._waiting.update(
             {(_key(step), why): f"drift: {step.description}. {ADVICE[why]}" for step, why in steps if why in ADVICE}
         )
         now = time.monotonic()
-        drift = Perishable(tuple(Drift(step.kind, step.target, why) for step, why in steps), expiry(now, PERIOD))
-        self._board.change(
+        drift = Expiring(tuple(Drift(step.kind, step.target, why) for step, why in steps), expiry(now, PERIOD))
+        self._shared.change(
             lambda state: replace(state.with_reads({"drift": Source(now - began)}, now, PERIOD), drift=drift)
         )
         retries = (
@@ -100,7 +100,7 @@ class Repairer:
             logger.error("repair failed: %s: %s", step.description, message)
         for key in {*map(_key, result.done), *(_key(step) for step, _ in result.failed)}:
             self._backoff.attempted(key, time.monotonic())
-        self._board.change(
+        self._shared.change(
             lambda state: replace(
                 state,
                 repairs_done=state.repairs_done + len(result.done),
@@ -115,4 +115,4 @@ def _key(step: Step) -> tuple[str, str]:
 
 def _without_drift(state: State) -> State:
     sources = {name: source for name, source in state.sources.items() if name != "drift"}
-    return replace(state, sources=sources, drift=Perishable())
+    return replace(state, sources=sources, drift=Expiring())

@@ -12,7 +12,7 @@ from agent.daemon.inventory_cache import InventoryCache
 from agent.daemon.log import Conditions
 from agent.daemon.pacing import Pacer
 from agent.daemon.settings import Settings
-from agent.daemon.state import Board, DoctorFinding, Perishable, Scans, State, expiry
+from agent.daemon.state import DoctorFinding, Expiring, Scans, SharedState, State, expiry
 from agent.daemon.traffic import account_between_scans, add_traffic
 from offload_checks.analysis.assessment import Report, assess
 from offload_checks.causes.table import CAUSES
@@ -33,28 +33,28 @@ OWN_SOURCES = ("counters", "drift")
 logger = logging.getLogger(__name__)
 
 
-def look_at_ports(board: Board, inventory: InventoryCache) -> float:
+def look_at_ports(shared: SharedState, inventory: InventoryCache) -> float:
     """Keeps the list of ports current between scans, which may be minutes apart. Scans report its failures."""
     began = time.monotonic()
     with contextlib.suppress(HostError):
         nics, names = HostState(inventory=inventory.read()), former_names()
-        board.change(lambda state: replace(state.with_host(nics, began), former_names=names))
+        shared.change(lambda state: replace(state.with_host(nics, began), former_names=names))
     with contextlib.suppress(OvsError):
         switch = HostState(switch=read_switch())
-        board.change(lambda state: state.with_host(switch, began))
+        shared.change(lambda state: state.with_host(switch, began))
     return float("inf")
 
 
 class CounterReader:
     """Talks to the kernel alone, so it keeps its interval whatever Open vSwitch does."""
 
-    def __init__(self, board: Board) -> None:
-        self._board = board
+    def __init__(self, shared: SharedState) -> None:
+        self._shared = shared
         self._previous: Counters | None = None
         self._failures = Conditions(logger)
 
     def __call__(self) -> float:
-        state, began = self._board.state, time.monotonic()
+        state, began = self._shared.state, time.monotonic()
         if state.host.inventory is None:
             return min(state.interval, 1)
         try:
@@ -62,18 +62,18 @@ class CounterReader:
         except HostError as error:
             failed = Source(time.monotonic() - began, str(error))
             self._failures.update({"counters": f"cannot read counters: {error}"})
-            self._board.change(lambda state: state.with_reads({"counters": failed}, began, state.interval))
+            self._shared.change(lambda state: state.with_reads({"counters": failed}, began, state.interval))
             return state.interval
         self._failures.update({})
         rates = state.rates.get(began)
         ports = account_between_scans(self._previous or counters, counters, rates.tallies if rates else {})
         self._previous = counters
         now = time.monotonic()
-        self._board.change(
+        self._shared.change(
             lambda state: replace(
                 state.with_reads({"counters": Source(now - began)}, now, state.interval),
                 totals=add_traffic(state.totals, ports, now),
-                traffic=Perishable(ports, expiry(now, state.interval)),
+                traffic=Expiring(ports, expiry(now, state.interval)),
             )
         )
         # Two reads back to back would give a ratio of a handful of packets.
@@ -81,8 +81,8 @@ class CounterReader:
 
 
 class Scanner:
-    def __init__(self, board: Board, settings: Settings, inventory: InventoryCache) -> None:
-        self._board = board
+    def __init__(self, shared: SharedState, settings: Settings, inventory: InventoryCache) -> None:
+        self._shared = shared
         self._inventory = inventory
         self._settings = settings
         CAUSES.read()  # now, since an upgrade may replace its files under us
@@ -97,7 +97,7 @@ class Scanner:
         before, sample = self._previous, take_sample(self._previous, read_inventory=self._inventory.read)
         self._previous = sample
         report = assess(before, sample)
-        nics = (sample.host.inventory or Inventory()).addresses_of(self._board.state.nics or (), former_names())
+        nics = (sample.host.inventory or Inventory()).addresses_of(self._shared.state.nics or (), former_names())
         examination = examine(before, sample, nics)
         findings = tuple(DoctorFinding(each.id, each.severity, each.subject) for each in examination.findings)
         counts, packets = digest.count_flows(report), digest.software_packets(report)
@@ -121,7 +121,7 @@ class Scanner:
                 scans=Scans(state.scans.count + 1, state.scans.cpu_seconds + cpu, interval, pause > due),
             )
 
-        self._board.change(publish)
+        self._shared.change(publish)
         failures = sample.host.failures.items()
         self._failures.update({name: f"cannot read {name}: {why}" for name, why in failures if name not in OWN_SOURCES})
         if rates is not None:

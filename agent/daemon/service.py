@@ -22,8 +22,8 @@ from agent.daemon.repairs import Repairer
 from agent.daemon.scan_jobs import CounterReader, Scanner, look_at_ports
 from agent.daemon.server import MetricsServer, load_tls
 from agent.daemon.settings import Settings, metrics_of
-from agent.daemon.state import Board, State
-from agent.daemon.vm_job import Keeper
+from agent.daemon.state import SharedState, State
+from agent.daemon.vm_job import VmJob
 from ovs_flows.errors import OvsError
 from ovs_flows.rpc import run_directory
 from store.config import Config, MetricsConfig
@@ -50,7 +50,7 @@ class Service:
         self._settings = settings = Settings(config_path)
         metrics = settings.metrics
         state = _configured(State(metrics.interval), settings.config)
-        self._board = board = Board(
+        self._shared = shared = SharedState(
             state.with_reads({"scan": None, "counters": None}, time.monotonic(), state.interval)
         )
         self._server = self._listen(metrics)
@@ -59,13 +59,13 @@ class Service:
         self._reload_wanted = False
 
         self._inventory = inventory = InventoryCache(observe)
-        self._counters = Job("counters", CounterReader(board))
-        self._scan = Job("scan", Scanner(board, settings, inventory))
-        self._repair = Job("repair", Repairer(board, settings), SETTLE)
+        self._counters = Job("counters", CounterReader(shared))
+        self._scan = Job("scan", Scanner(shared, settings, inventory))
+        self._repair = Job("repair", Repairer(shared, settings), SETTLE)
         self._reload = Job("reload", self._reload_config)
-        self._keeper = Keeper(lambda: settings.config, lambda vms: board.change(lambda state: replace(state, vms=vms)))
-        self._vms = Job("vms", self._keeper)
-        self._on_events = [Job("ports", lambda: look_at_ports(board, inventory), SETTLE), self._repair]
+        self._vm_job = VmJob(lambda: settings.config, lambda vms: shared.change(lambda state: replace(state, vms=vms)))
+        self._vms = Job("vms", self._vm_job)
+        self._on_events = [Job("ports", lambda: look_at_ports(shared, inventory), SETTLE), self._repair]
         self._jobs = [*self._on_events, self._counters, self._scan, self._reload, self._vms]
 
     def run(self) -> None:
@@ -98,7 +98,7 @@ class Service:
                 job.stop()
             self._repair.stop(wait=REPAIR_FINISH_SECONDS)
             self._vms.stop(wait=REPAIR_FINISH_SECONDS)
-            self._keeper.close()
+            self._vm_job.close()
         logger.info("stopped; forwarding is as it was")
 
     def _loop(self, selector: selectors.BaseSelector, subscriptions: list[events.Subscription]) -> None:
@@ -123,7 +123,7 @@ class Service:
         self._on_change()
 
     def _on_change(self) -> None:
-        self._keeper.wake()
+        self._vm_job.wake()
         for job in self._on_events:
             job.wake()
 
@@ -149,10 +149,10 @@ class Service:
             self._move_server(metrics_of(config))
         except (ConfigError, Failure) as error:
             logger.error("reload refused, the old config runs on: %s", "; ".join(str(error).split("\n")))
-            self._board.change(lambda state: replace(state, reloaded=False))
+            self._shared.change(lambda state: replace(state, reloaded=False))
         else:
             self._settings.config = config
-            self._board.change(lambda state: _configured(state, config))
+            self._shared.change(lambda state: _configured(state, config))
             logger.info("reloaded: %s", self._summary())
             self._notifier.send(STATUS=self._summary())
             for job in (self._counters, self._scan, self._repair, self._vms):
@@ -164,8 +164,8 @@ class Service:
             metrics.host,
             metrics.port,
             load_tls(metrics.tls_cert, metrics.tls_key),
-            lambda: exposition(self._board.state, time.monotonic()),
-            lambda: self._board.state.problems(time.monotonic()),
+            lambda: exposition(self._shared.state, time.monotonic()),
+            lambda: self._shared.state.problems(time.monotonic()),
         )
 
     def _move_server(self, metrics: MetricsConfig) -> None:

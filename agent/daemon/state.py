@@ -7,7 +7,7 @@ from typing import Generic, Literal, NamedTuple, TypeVar
 
 from agent.daemon.digest import FlowCounts, FlowRates, PortCause
 from agent.daemon.traffic import PortTotals
-from agent.daemon.vm_metrics import Figures
+from agent.daemon.vm_metrics import VmMetrics
 from offload_checks.analysis.accounting import PortTraffic
 from offload_checks.model.host import HostState
 from offload_checks.model.sample import Source
@@ -25,16 +25,16 @@ def expiry(now: float, interval: float) -> float:
 
 
 @dataclass(frozen=True)
-class Perishable(Generic[T]):
+class Expiring(Generic[T]):
     value: T | None = None
     expires: float = 0
 
     def get(self, now: float) -> T | None:
         return self.value if now <= self.expires else None
 
-    def renewed(self, value: T | None, expires: float) -> "Perishable[T]":
+    def renewed(self, value: T | None, expires: float) -> "Expiring[T]":
         """A failed read, None, leaves the last value to run out its time."""
-        return self if value is None else Perishable(value, expires)
+        return self if value is None else Expiring(value, expires)
 
 
 @dataclass(frozen=True)
@@ -85,16 +85,16 @@ class State:
     host: HostState = field(default_factory=HostState)
     host_read: float = 0
     totals: dict[str, PortTotals] = field(default_factory=dict)
-    traffic: Perishable[dict[str, PortTraffic]] = field(default_factory=Perishable)  # in the last interval
+    traffic: Expiring[dict[str, PortTraffic]] = field(default_factory=Expiring)  # in the last interval
     causes: dict[PortCause, int] = field(default_factory=dict)
-    flows: Perishable[FlowCounts] = field(default_factory=Perishable)
-    rates: Perishable[FlowRates] = field(default_factory=Perishable)
-    findings: Perishable[tuple[DoctorFinding, ...]] = field(default_factory=Perishable)
-    drift: Perishable[tuple[Drift, ...]] = field(default_factory=Perishable)
+    flows: Expiring[FlowCounts] = field(default_factory=Expiring)
+    rates: Expiring[FlowRates] = field(default_factory=Expiring)
+    findings: Expiring[tuple[DoctorFinding, ...]] = field(default_factory=Expiring)
+    drift: Expiring[tuple[Drift, ...]] = field(default_factory=Expiring)
     repairs_done: int = 0
     repairs_failed: int = 0
     scans: Scans = field(default_factory=Scans)
-    vms: Figures | None = None  # None on a host without a pool
+    vms: VmMetrics | None = None  # None on a host without a pool
 
     def with_reads(self, reads: Mapping[str, Source | None], now: float, interval: float) -> "State":
         """None stands for a read that has yet to end."""
@@ -112,7 +112,7 @@ class State:
         return replace(self, host=merged, host_read=max(began, self.host_read))
 
     def problems(self, now: float) -> list[str]:
-        """Why the service can't vouch for the host. A fallback is none of them."""
+        """The sources that the service can't read, or has not read lately. A fallback is not among these problems."""
         lines = []
         for name, source in sorted(self.sources.items()):
             if source.last is not None and source.last.error is not None:
@@ -124,7 +124,7 @@ class State:
         return lines
 
 
-class Board:
+class SharedState:
     """Holds the present state. Readers take it as it is; writers take turns."""
 
     def __init__(self, state: State) -> None:

@@ -34,7 +34,7 @@ def account_between_scans(
 ) -> dict[str, PortTraffic]:
     """Account for an interval with the flow rates of an earlier scan, where those still describe the port.
 
-    Once a port's slow path has surged, its old hardware rate would vouch for packets that are now being dropped.
+    Once a port's slow path has surged, its old hardware rate would count packets that are now dropped as offloaded.
     """
     seconds = after.clock - before.clock
     ports = account(before, after, tallies)

@@ -9,12 +9,12 @@ from collections.abc import Callable
 from pathlib import Path
 
 from agent.daemon.log import Conditions
-from agent.daemon.vm_metrics import Figures
+from agent.daemon.vm_metrics import VmMetrics
 from agent.vms import pool_offer
 from libvirt_hooks import vfs
 from libvirt_hooks.connection import Connection, Failover
 from libvirt_hooks.errors import VmError
-from libvirt_hooks.host import Wiring
+from libvirt_hooks.host import LinuxHost
 from libvirt_hooks.interfaces import Domain, free_vfs
 from libvirt_hooks.reconciler import Outcome, Reconciler, note_failover
 from ovs_flows.errors import OvsError
@@ -25,8 +25,8 @@ from store.errors import StoreError
 from switchdev import sysfs
 from switchdev.errors import HostError
 
-GLANCE_SECONDS = 0.25
-MOTION_SECONDS = 1.0
+POLL_SECONDS = 0.25
+CHANGING_SECONDS = 1.0
 RETRY_SECONDS = 2.0
 STEADY_SECONDS = 10.0
 PASSES_IN_A_ROW = 6
@@ -36,36 +36,36 @@ LIBVIRT_STATUS = Path("/run/libvirt/qemu")
 logger = logging.getLogger(__name__)
 
 
-class Keeper:
+class VmJob:
     """Call it again and again, on one thread. It does nothing on a host with neither a `vm_pool` nor a lease."""
 
-    def __init__(self, config: Callable[[], Config | None], publish: Callable[[Figures], None]) -> None:
+    def __init__(self, config: Callable[[], Config | None], publish: Callable[[VmMetrics], None]) -> None:
         self._config, self._publish = config, publish
-        self._host = Wiring(config)
+        self._host = LinuxHost(config)
         self._reconciler = Reconciler(self._host, time.monotonic)
         self._problems = Conditions(logger)
         self._held = contextlib.ExitStack()
-        self._in_charge = False
+        self._has_lock = False
         self._connection: Connection | None = None
         self._events: deque[Failover] = deque()
-        self._news = threading.Event()
-        self._unheard: set[str] = set()
-        self._notice: pool_offer.Notice | None = None
+        self._woken = threading.Event()
+        self._unasked: set[str] = set()
+        self._offer: pool_offer.PoolOffer | None = None
         self._watched: tuple[list[str], list[Path], list[Path]] = ([], [], [])
-        self._glanced: object = None
+        self._last_signs: object = None
         self._due = 0.0
 
     def wake(self, event: Failover | None = None) -> None:
         if event:
             self._events.append(event)
-        self._news.set()
+        self._woken.set()
 
     def __call__(self) -> float:
         config = self._config()
-        if not (self._in_charge or (config and _has_pool(config)) or leases.as_written().leases):
+        if not (self._has_lock or (config and _has_pool(config)) or leases.as_written().leases):
             return STEADY_SECONDS
-        news = self._news.wait(GLANCE_SECONDS)
-        if not (news or time.monotonic() >= self._due or self._glance() != self._glanced):
+        woken = self._woken.wait(POLL_SECONDS)
+        if not (woken or time.monotonic() >= self._due or self._read_signs() != self._last_signs):
             return 0
         problems: list[str] = []
         started = time.monotonic()
@@ -73,26 +73,26 @@ class Keeper:
             pause = self._work(problems)
         except (VmError, OvsError, HostError, StoreError) as error:
             problems.append(str(error))
-            self._publish(Figures(ok=False))
+            self._publish(VmMetrics(ok=False))
             pause = RETRY_SECONDS
         self._problems.update({problem: f"VMs: {problem}" for problem in problems})
         self._due = time.monotonic() + max(pause, min(time.monotonic() - started, 2 * pause))
-        return MOTION_SECONDS if problems else 0
+        return CHANGING_SECONDS if problems else 0
 
     def close(self) -> None:
         """Tell other hosts that nobody here would plug a VF."""
-        if self._connection and self._notice:
+        if self._connection and self._offer:
             with contextlib.suppress(VmError):
                 self._connection.undefine_network(pool_offer.NETWORK)
 
     def _work(self, problems: list[str]) -> float:
-        if not self._in_charge:
-            self._held.enter_context(lease_locks.keeper_lock())
-            self._in_charge = True
+        if not self._has_lock:
+            self._held.enter_context(lease_locks.vm_job_lock())
+            self._has_lock = True
         connection = self._connect(problems)
         for _ in range(PASSES_IN_A_ROW):
-            self._news.clear()
-            self._glanced = self._glance()
+            self._woken.clear()
+            self._last_signs = self._read_signs()
             self._take_events()
             outcome = self._reconciler.run(connection, lease_locks.holds())
             self._watch(outcome)
@@ -104,18 +104,18 @@ class Keeper:
         self._report(connection, outcome, problems)
         if problems:
             return RETRY_SECONDS
-        return MOTION_SECONDS if outcome.again or outcome.in_motion else STEADY_SECONDS
+        return CHANGING_SECONDS if outcome.again or outcome.changing else STEADY_SECONDS
 
     def _connect(self, problems: list[str]) -> Connection | None:
         if self._connection and not self._connection.alive:
             self._connection.close()
-            self._connection = self._notice = None
+            self._connection = self._offer = None
         if self._connection is None:
             try:
                 with contextlib.ExitStack() as on_failure:
                     connection = on_failure.enter_context(Connection())
                     connection.subscribe(self.wake)
-                    self._unheard = set(connection.domains())
+                    self._unasked = set(connection.domains())
                     on_failure.pop_all()
                 self._connection = connection
             except VmError as error:
@@ -130,11 +130,11 @@ class Keeper:
 
     def _catch_up(self, connection: Connection, outcome: Outcome) -> bool:
         """Learn what domains negotiated while nobody listened. Return whether any was looked at."""
-        self._unheard &= outcome.domains.keys()
-        domains = [outcome.domains[uuid] for uuid in self._unheard]
+        self._unasked &= outcome.domains.keys()
+        domains = [outcome.domains[uuid] for uuid in self._unasked]
         ready = [domain for domain in domains if domain.definition.enabled and not domain.job]
         for domain in ready:
-            self._unheard.remove(domain.definition.uuid)
+            self._unasked.remove(domain.definition.uuid)
             try:
                 _ask_about_failover(connection, domain)
             except VmError as error:
@@ -142,11 +142,11 @@ class Keeper:
         return bool(ready)
 
     def _watch(self, outcome: Outcome) -> None:
-        wires, leased = outcome.scene.wires, leases.load().leases
+        vf_states, leased = outcome.view.vf_states, leases.load().leases
         offloaded = [
-            outcome.scene.taps.get((lease.domain, lease.mac))
+            outcome.view.taps.get((lease.domain, lease.mac))
             for lease in leased
-            if (wire := wires.get(lease.vf)) and wire.installed and wire.installed.state == "vf"
+            if (vf_state := vf_states.get(lease.vf)) and vf_state.installed and vf_state.installed.state == "vf"
         ]
         watched = (
             [lease.vf for lease in leased],
@@ -154,10 +154,10 @@ class Keeper:
             [LIBVIRT_STATUS / f"{lease.name}.xml" for lease in leased],
         )
         if watched != self._watched:
-            self._watched, self._glanced = watched, None
+            self._watched, self._last_signs = watched, None
 
-    def _glance(self) -> object:
-        """The cheap signs that a pass is due. None of them is trusted: a pass looks for itself."""
+    def _read_signs(self) -> object:
+        """The cheap signs that a pass is due. They only start a pass, which reads everything again."""
         addresses, counters, files = self._watched
         return (
             [vfs.is_driven(address) for address in addresses],
@@ -173,10 +173,10 @@ class Keeper:
         free = free_vfs(pool, ledger, taken)
         counts = Counter(dict.fromkeys(self._host.pool_pfs(), 0))
         counts.update(vf.pf for vf in free)
-        self._publish(Figures(not problems, ledger, dict(counts)))
-        current = pool_offer.Notice(ledger.drained, tuple(free), outcome.scene.bridges)
-        if connection and current != self._notice:
-            self._notice = current
+        self._publish(VmMetrics(not problems, ledger, dict(counts)))
+        current = pool_offer.PoolOffer(ledger.drained, tuple(free), outcome.view.bridges)
+        if connection and current != self._offer:
+            self._offer = current
             try:
                 connection.define_network(pool_offer.encode(current))
             except VmError as error:

@@ -9,7 +9,7 @@ RESULTS = ("completed", "cancelled", "failed", "unknown")
 
 
 @dataclass(frozen=True)
-class Figures:
+class VmMetrics:
     ok: bool
     ledger: Ledger | None = None
     free: dict[str, int] = field(default_factory=dict)  # by PF

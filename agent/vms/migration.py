@@ -41,7 +41,7 @@ class Result:
     error: str | None = None
 
 
-def shortfall(definition: Definition, offer: pool_offer.Notice | None) -> str | None:
+def shortfall(definition: Definition, offer: pool_offer.PoolOffer | None) -> str | None:
     """Why the VM would arrive without all of its VFs. Raises if it could not arrive at all."""
     if offer is None:
         return "inhw is not looking after VMs there" if definition.enabled else None
@@ -101,10 +101,10 @@ def migrate(source: Connection, name: str, uri: str, request: Request, say: Call
                 error = None if cancel.is_set() else str(failure)
             result = "completed" if moved else "failed" if error else "cancelled"
             seconds = time.monotonic() - started
-            with leases.locked() as book:
-                book.write(book.ledger.counting_migration(result, seconds) if definition.enabled else book.ledger)
+            with leases.locked() as file:
+                file.write(file.ledger.counting_migration(result, seconds) if definition.enabled else file.ledger)
             cancel.clear()
-            if not moved and lease_locks.keeper_is_running():
+            if not moved and lease_locks.vm_job_is_running():
                 say(f"{name} stays here. Waiting for its VFs to come back.")
                 wait_for(lambda: cancel.is_set() or has_settled(leases.load(), uuid), request.timeout)
             elif moved and not lack and len(definition.vfs) == len(definition.enabled):
@@ -113,7 +113,7 @@ def migrate(source: Connection, name: str, uri: str, request: Request, say: Call
         return Result(result, seconds, _vfs(destination if moved else source, definition), error)
 
 
-def _offer(destination: Connection) -> pool_offer.Notice | None:
+def _offer(destination: Connection) -> pool_offer.PoolOffer | None:
     with contextlib.suppress(VmError):  # it may run without libvirt's network driver
         return pool_offer.read(destination)
     return None

@@ -87,7 +87,7 @@ def disable(connection: Connection, uuid: str) -> None:
 
 def read_status(connection: Connection, uuid: str, ledger: Ledger) -> VmStatus | None:
     stored, live = connection.stored_xml(uuid), connection.domain(uuid)
-    guest = ledger.guests.get(uuid) if lease_locks.keeper_is_running() else None
+    guest = ledger.guests.get(uuid) if lease_locks.vm_job_is_running() else None
     return status(parse(stored) if stored else None, live.definition if live else None, guest.nics if guest else {})
 
 
@@ -125,7 +125,7 @@ def host_lacks(config: Config | None) -> list[str]:
     lacks = []
     if not (config and any(nic.vm_pool for nic in config.nics)):
         lacks.append("no [[nic]] in the config has a vm_pool")
-    elif not lease_locks.keeper_is_running():
+    elif not lease_locks.vm_job_is_running():
         lacks.append(NO_SERVICE)
     if not os.access(HOOK, os.X_OK):
         lacks.append(f"{HOOK} is not there. Run `inhw install`, then restart libvirtd (virtqemud)")

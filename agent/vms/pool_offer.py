@@ -1,6 +1,6 @@
 """How a host tells another what it has for a VM.
 
-A migration has a libvirt connection to its destination and nothing else. So the service keeps its figures in the
+A migration has a libvirt connection to its destination and nothing else. So the service lists its free VFs in the
 metadata of a libvirt network, which it defines and never starts.
 """
 
@@ -19,32 +19,32 @@ VERSION = "1"
 
 
 @dataclass(frozen=True)
-class Notice:
+class PoolOffer:
     drained: bool
     free: tuple[PoolVf, ...]
     bridges: frozenset[str]  # those of Open vSwitch
 
 
-def encode(notice: Notice) -> str:
+def encode(offer: PoolOffer) -> str:
     network = ElementTree.Element("network")
     for tag, text in (("name", NETWORK), ("uuid", UUID), ("description", "inhw's free VFs. Not for use as a network.")):
         ElementTree.SubElement(network, tag).text = text
     pool = ElementTree.SubElement(ElementTree.SubElement(network, "metadata"), TAG, version=VERSION)
-    pool.text = msgspec.json.encode(notice).decode()
+    pool.text = msgspec.json.encode(offer).decode()
     # Without these libvirt would set a Linux bridge's name aside for it.
     ElementTree.SubElement(network, "forward", mode="bridge")
     ElementTree.SubElement(network, "bridge", name=NETWORK)
     return ElementTree.tostring(network, encoding="unicode")
 
 
-def decode(xml: str) -> Notice | None:
+def decode(xml: str) -> PoolOffer | None:
     try:
         pool = ElementTree.fromstring(xml).find(f"metadata/{TAG}[@version='{VERSION}']")
-        return None if pool is None else msgspec.json.decode(pool.text or "", type=Notice)
+        return None if pool is None else msgspec.json.decode(pool.text or "", type=PoolOffer)
     except (ElementTree.ParseError, msgspec.DecodeError):
         return None
 
 
-def read(connection: Connection) -> Notice | None:
+def read(connection: Connection) -> PoolOffer | None:
     xml = connection.network_xml(NETWORK)
     return decode(xml) if xml else None

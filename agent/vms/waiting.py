@@ -24,7 +24,7 @@ def libvirt_failures() -> Iterator[None]:
 
 
 def require_service() -> None:
-    if not lease_locks.keeper_is_running():
+    if not lease_locks.vm_job_is_running():
         raise Failure(Exit.FINDING, NO_SERVICE)
 
 
@@ -55,7 +55,7 @@ def unplugged(domain: Domain, timeout: float, cancelled: Callable[[], bool] = bo
     """Keep a domain's VFs leased but out of it, until the block or this process ends."""
     definition = domain.definition
     # With no service, nobody would plug a VF that isn't there already.
-    answered = definition.vfs or (definition.enabled and lease_locks.keeper_is_running())
+    answered = definition.vfs or (definition.enabled and lease_locks.vm_job_is_running())
     with lease_locks.hold(definition.uuid, definition.name) as token:
 
         def is_out() -> bool:

@@ -100,7 +100,7 @@ class Facts:
         """The NICs that are meant to offload. A spare port or a management NIC in legacy mode is no fault."""
         capable = [nic for nic in self.inventory.nics if nic.may_have_eswitch]
         in_ovs = self.host.switch.interface if self.host.switch else {}
-        named = [nic for device in self.configured if (nic := self.find_nic(device))]
+        named = [nic for device in self.configured if (nic := self.inventory.find_nic(device))]
         meant = [nic for nic in capable if nic.switchdev or nic in named or (nic.vfs and nic.uplink in in_ovs)]
         bonds = {bond.name for nic in meant if (bond := self.bond_of(nic))}
         partners = [nic for nic in capable if (bond := self.bond_of(nic)) and bond.name in bonds]
@@ -127,10 +127,6 @@ class Facts:
     def may_tunnel(self) -> bool:
         """With OVS down, a host is taken to have tunnels, so that its NIC is still checked for them."""
         return self.host.switch is None or bool(self.tunnels)
-
-    def find_nic(self, device: str) -> Nic | None:
-        name = next((link.name for link in self.inventory.links if device in link.altnames), device)
-        return next((nic for nic in self.inventory.nics if name in (nic.pci, nic.uplink)), None)
 
     def bond_of(self, nic: Nic) -> Link | None:
         uplink = self.inventory.link.get(nic.uplink or "")

@@ -14,7 +14,7 @@ _OTHER_REPRESENTOR = re.compile(r"(c\d+)?pf\d+(sf\d+)?|c\d+pf\d+vf\d+")
 
 def missing(facts: Facts) -> Problems:
     for device in facts.configured:
-        if facts.find_nic(device) is None:
+        if facts.inventory.find_nic(device) is None:
             yield Problem(
                 device,
                 "the config names it, but no PCI Ethernet PF has that address or name",

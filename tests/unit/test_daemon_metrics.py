@@ -17,9 +17,9 @@ from agent.daemon import scan_jobs
 from agent.daemon.catalog import METRICS
 from agent.daemon.inventory_cache import InventoryCache
 from agent.daemon.metrics import exposition
-from agent.daemon.state import Board, Drift, Perishable, State
+from agent.daemon.state import Drift, Expiring, SharedState, State
 from agent.daemon.traffic import account_between_scans, add_traffic
-from agent.daemon.vm_metrics import Figures
+from agent.daemon.vm_metrics import VmMetrics
 from agent.reports.top import screen
 from offload_checks.analysis.accounting import FlowTally, Paths
 from offload_checks.analysis.assessment import assess
@@ -43,7 +43,7 @@ class Host:
     def __init__(self):
         self.now = self.cpu = self.hardware = self.software = self.scan_cost = 0
         self.vm, self.ports, self.failures = "web", ["vf0", "vf1"], {}
-        self.board = Board(State(10, nics=("p0",)))
+        self.shared = SharedState(State(10, nics=("p0",)))
         self.settings = SimpleNamespace(metrics=MetricsConfig())
 
     def state(self):
@@ -81,7 +81,7 @@ class Host:
             self.read_counters()
 
     def series(self):
-        families = text_string_to_metric_families(exposition(self.board.state, self.now).decode())
+        families = text_string_to_metric_families(exposition(self.shared.state, self.now).decode())
         return [sample for family in families for sample in family.samples if sample.name.startswith("inhw_")]
 
     def values(self, name, **labels):
@@ -96,8 +96,8 @@ def host(monkeypatch):
     monkeypatch.setattr(scan_jobs, "take_sample", host.sample)
     monkeypatch.setattr(scan_jobs, "read_counters", host.counters)
     host.scan, host.read_counters = (
-        scan_jobs.Scanner(host.board, host.settings, InventoryCache(Inventory)),
-        scan_jobs.CounterReader(host.board),
+        scan_jobs.Scanner(host.shared, host.settings, InventoryCache(Inventory)),
+        scan_jobs.CounterReader(host.shared),
     )
     host.run(hardware=0, software=0)
     return host
@@ -112,7 +112,7 @@ def test_a_mix_is_counted_by_path_and_cause(host):
     assert host.values("inhw_scan_software_packet_rate", port="vf0") == [300]
     assert host.values("inhw_port_info", port="vf0", role="representor", bridge="br0", pf=PF, vf="0", vm="web") == [1]
     assert host.values("inhw_eswitch_configured", pf=PF) == host.values("inhw_eswitch_mode", mode="switchdev") == [1]
-    assert host.board.state.problems(host.now) == []
+    assert host.shared.state.problems(host.now) == []
 
 
 def test_no_traffic_is_no_ratio(host):
@@ -128,7 +128,7 @@ def test_stale_gauges_are_withdrawn_while_port_counters_go_on(host):
     host.run()
     assert host.values("inhw_flows", place="software") == [1]
     assert host.values("inhw_source_success", source="ovsdb") == host.values("inhw_source_stale", source="ovsdb") == [0]
-    assert "ovsdb: not running" in host.board.state.problems(host.now)
+    assert "ovsdb: not running" in host.shared.state.problems(host.now)
     host.run(40)
     assert host.values("inhw_flows") == host.values("inhw_scan_software_packet_rate") == []
     assert host.values("inhw_source_stale", source="ovsdb") == [1]
@@ -205,9 +205,9 @@ def test_a_fallback_and_a_failure_are_logged_once_each_way(host, caplog):
 
 def test_every_metric_is_exported_and_documented(host):
     host.run()
-    host.board.change(lambda state: replace(state, drift=Perishable((Drift("port", "vf0", "pending"),), host.now)))
+    host.shared.change(lambda state: replace(state, drift=Expiring((Drift("port", "vf0", "pending"),), host.now)))
     ledger = Ledger(guests={"uuid": Guest("web", 1, nics={"52:54:00:00:00:50": NicReport()})})
-    host.board.change(lambda state: replace(state, vms=Figures(True, ledger, {"0000:03:00.0": 1})))
+    host.shared.change(lambda state: replace(state, vms=VmMetrics(True, ledger, {"0000:03:00.0": 1})))
     wanted = {name: (metric.kind, set(metric.labels)) for name, metric in METRICS.items()}
     assert {each.name: set(each.labels) for each in host.series()} == {name: n[1] for name, n in wanted.items()}
     rows = re.findall(r"^\| `(inhw_\w+)` \| (\w+) \|([^|]*)\|", (ROOT / "docs/metrics.md").read_text(), re.M)

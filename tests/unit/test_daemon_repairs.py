@@ -7,7 +7,7 @@ import pytest
 
 from agent.daemon import repairs
 from agent.daemon.settings import Settings
-from agent.daemon.state import Board, State
+from agent.daemon.state import SharedState, State
 from ovs_flows.errors import OvsUnavailable
 from store.errors import LockBusy
 
@@ -31,8 +31,8 @@ class Host:
 
     def configure(self, text):
         self.path.write_text(text)
-        self.board = Board(State(10))
-        self.look = repairs.Repairer(self.board, Settings(self.path))
+        self.shared = SharedState(State(10))
+        self.look = repairs.Repairer(self.shared, Settings(self.path))
 
     def repair(self, config, allowed):
         if self.error:
@@ -45,7 +45,7 @@ class Host:
         return SimpleNamespace(done=tried, failed=[], left=left)
 
     def waiting(self):
-        return {step.kind: step.state for step in self.board.state.drift.get(self.now)}
+        return {step.kind: step.state for step in self.shared.state.drift.get(self.now)}
 
 
 @pytest.fixture
@@ -76,7 +76,7 @@ def test_it_backs_off_and_tries_again_later(host):
     for _ in range(4):
         host.steps = {PORT}
         due = host.look()
-    assert (host.waiting(), due, host.board.state.repairs_done) == ({"port": "backed-off"}, 30, 3)
+    assert (host.waiting(), due, host.shared.state.repairs_done) == ({"port": "backed-off"}, 30, 3)
     host.now += due
     host.look()
     assert not host.steps
@@ -88,7 +88,7 @@ def test_a_failing_repair_backs_off_too(host):
     assert host.waiting() == {"port": "failed"}
     for _ in range(2):
         host.look()
-    assert (host.waiting(), host.board.state.repairs_failed) == ({"port": "backed-off"}, 3)
+    assert (host.waiting(), host.shared.state.repairs_failed) == ({"port": "backed-off"}, 3)
 
 
 def test_it_waits_for_another_inhw_process(host):
@@ -100,7 +100,7 @@ def test_it_waits_for_another_inhw_process(host):
 def test_a_failure_shows_in_the_source(host):
     host.steps, host.error = {PORT}, OvsUnavailable("ovsdb-server is not running")
     host.look()
-    assert host.board.state.problems(0) == ["drift: ovsdb-server is not running"]
+    assert host.shared.state.problems(0) == ["drift: ovsdb-server is not running"]
 
 
 def test_repair_can_be_turned_off(host):

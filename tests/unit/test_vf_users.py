@@ -90,7 +90,7 @@ def test_a_vf_that_is_up_without_an_address_is_free_for_neither_apply_nor_a_vm(m
     host.world.devices["eth0v1"].up = True
     assert refusals(host) == [f"VF 1 of {PFS[0]} (0000:04:01.0) is eth0v1, which is up"]
     monkeypatch.setattr(vm_host.inventory, "observe", lambda: host.observe(False).inventory)
-    assert [vf.address for vf in vm_host.Wiring(lambda: parse(POOLED)).pool()] == ["0000:04:02.0"]
+    assert [vf.address for vf in vm_host.LinuxHost(lambda: parse(POOLED)).pool()] == ["0000:04:02.0"]
 
 
 def test_taking_a_vf_and_changing_the_host_exclude_each_other():
@@ -109,7 +109,7 @@ def test_no_vf_is_leased_or_reserved_while_the_host_is_being_changed(monkeypatch
     outcome = world.reconcile()
     with pytest.raises(LockBusy):
         world.announce_arrival("db", ("52:54:00:00:00:0b",), Teaming.TRANSIENT)
-    assert (world.ledger.leases, outcome.problems, outcome.in_motion) == ((), [], True)
+    assert (world.ledger.leases, outcome.problems, outcome.changing) == ((), [], True)
     world.applying = False
     world.settle()
     assert vm.vfs == {MAC: POOL[0]}

@@ -3,7 +3,7 @@
 from libvirt_hooks import editing
 from libvirt_hooks.domain import Teaming, parse
 from store import leases
-from store.leases import Guest, Lease, Ledger, NicReport, Phase, Rest, Tally
+from store.leases import Cooldown, Guest, Lease, Ledger, NicReport, Phase, Tally
 
 UUID, MAC, VF = "0f0e0d0c-0000-4000-8000-000000000001", "52:54:00:00:00:0a", "0000:03:00.6"
 LEDGER = f"""{{
@@ -30,7 +30,7 @@ DOMAIN = f"""<domain type="kvm"><name>web</name><uuid>{UUID}</uuid>
 def test_a_version_1_ledger_opens_whole(monkeypatch, tmp_path):
     monkeypatch.setattr(leases, "PATH", tmp_path / "leases.json")
     leases.PATH.write_text(LEDGER)
-    rests, nics = {MAC: Rest("plug-failed", "no slot", 60)}, {MAC: NicReport("both", True, "drained", "asked")}
+    rests, nics = {MAC: Cooldown("plug-failed", "no slot", 60)}, {MAC: NicReport("both", True, "drained", "asked")}
     assert leases.as_written() == Ledger(
         boot_id="boot",
         drained=True,

@@ -10,7 +10,7 @@ import pytest
 from agent.console.exits import Exit, Failure
 from agent.vms import pairs, pool_offer
 from agent.vms.migration import shortfall
-from agent.vms.pool_offer import Notice
+from agent.vms.pool_offer import PoolOffer
 from libvirt_hooks import editing, operations, vfs
 from libvirt_hooks.domain import Teaming, parse
 from libvirt_hooks.errors import VmError
@@ -43,7 +43,7 @@ def teamed():
 def on_disk(monkeypatch, tmp_path):
     monkeypatch.setattr(leases, "PATH", tmp_path / "leases.json")
     monkeypatch.setattr(lease_locks, "DIRECTORY", tmp_path)
-    monkeypatch.setattr(lease_locks, "GLANCE_WAIT", 0)
+    monkeypatch.setattr(lease_locks, "PROBE_WAIT", 0)
 
 
 def test_enable_makes_standbys_and_ports_once_and_disable_takes_back_only_its_own():
@@ -98,7 +98,7 @@ def test_status_says_what_is_missing():
 
 def test_the_destination_is_judged_by_its_notice():
     definition = parse(editing.enable(domain(), [MAC, OTHER], Teaming.AGENT))
-    offer = Notice(False, tuple(PoolVf(vf, "pf", frozenset({"br0"})) for vf in POOL), frozenset({"br0", "<&"}))
+    offer = PoolOffer(False, tuple(PoolVf(vf, "pf", frozenset({"br0"})) for vf in POOL), frozenset({"br0", "<&"}))
     assert pool_offer.decode(pool_offer.encode(offer)) == offer
     assert pool_offer.decode("<network/>") is None
     assert shortfall(definition, offer) is None
@@ -110,7 +110,7 @@ def test_the_destination_is_judged_by_its_notice():
 
 def test_the_migrate_hook_rewrites_the_address_alone_and_never_shows_the_xml_on_failure(monkeypatch, capfd):
     world = World(monkeypatch)
-    monkeypatch.setattr(operations, "Wiring", lambda _: world)
+    monkeypatch.setattr(operations, "LinuxHost", lambda _: world)
     assert operations.run("migrate", "-", teamed().encode()) == 0
     assert capfd.readouterr().out == teamed().replace(
         '"0x81" slot="0x1f" function="0x7"', '"0x03" slot="0x00" function="0x2"'
@@ -133,8 +133,8 @@ def test_the_hook_loads_nothing_for_a_reconnect_or_a_strangers_domain(operation,
 
 
 def test_the_ledger_refuses_a_second_lease_and_keeps_only_a_drain_over_a_boot(on_disk):
-    with leases.locked() as book:
-        book.write(replace(book.ledger.with_lease(LEASE), drained=True))
+    with leases.locked() as file:
+        file.write(replace(file.ledger.with_lease(LEASE), drained=True))
     ledger = leases.load()
     assert ledger.leases == (LEASE,)
     for clash in (replace(LEASE, mac=OTHER), replace(LEASE, domain="other"), replace(LEASE, vf=POOL[1])):

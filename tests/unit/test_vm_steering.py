@@ -8,7 +8,7 @@ from libvirt_hooks import host
 from libvirt_hooks.domain import Teaming
 from libvirt_hooks.errors import VmError
 from libvirt_hooks.interfaces import Job, PoolVf, choose
-from libvirt_hooks.states import Action, Reason, Situation, Wire, decide
+from libvirt_hooks.states import Action, Reason, Situation, VfState, decide
 from ovs_flows import frames, steering
 from ovs_flows.pair_ports import PairPort, Ports, build_ports
 from ovs_flows.steering import Installed, Layout, Steering
@@ -168,26 +168,26 @@ def test_a_migration_that_waits_for_the_unplug_in_vain_is_aborted(world, vm, run
 
 
 def test_a_vf_is_not_freed_while_a_process_holds_it_and_is_left_to_a_usurper():
-    assert decide(Situation(0, LEASE, Wire(held=True))) == []
-    assert decide(Situation(0, LEASE, Wire(held=True), usurped=True)) == [Action.EVICT]
-    assert decide(Situation(0, LEASE, Wire(exists=False), active=True, running=True)) == [Action.RELEASE]
+    assert decide(Situation(0, LEASE, VfState(held=True))) == []
+    assert decide(Situation(0, LEASE, VfState(held=True), taken_by_other=True)) == [Action.EVICT]
+    assert decide(Situation(0, LEASE, VfState(exists=False), active=True, running=True)) == [Action.RELEASE]
 
 
 def test_a_silent_guest_is_prodded_however_long_its_migration_took():
-    wire = Wire(held=True, driven=True, connected=True, installed=Installed(Steering.BOTH, age=900))
-    assert decide(Situation(0, LEASE, wire, active=True, running=True, plugged=VF)) == [Action.PROD]
+    vf_state = VfState(held=True, driven=True, connected=True, installed=Installed(Steering.BOTH, age=900))
+    assert decide(Situation(0, LEASE, vf_state, active=True, running=True, plugged=VF)) == [Action.PROBE]
 
 
 @pytest.mark.parametrize(("driven", "steps"), [(True, [Steering.VF]), (False, [])])
 def test_under_ovn_the_port_follows_the_guests_driver(driven, steps):
-    wire = Wire(held=True, driven=driven, connected=True, installed=Installed(Steering.TAP), can_do_both=False)
-    seen = Situation(0, LEASE, wire, active=True, busy=True, plugged=VF, obstacle=Reason.NO_FAILOVER)
+    vf_state = VfState(held=True, driven=driven, connected=True, installed=Installed(Steering.TAP), can_do_both=False)
+    seen = Situation(0, LEASE, vf_state, active=True, busy=True, plugged=VF, obstacle=Reason.NO_FAILOVER)
     assert decide(seen) == steps
 
 
 @pytest.mark.parametrize(("can_do_both", "state"), [(True, Steering.BOTH), (False, Steering.TAP)])
 def test_a_plug_begins_in_both_or_under_ovn_on_the_tap(can_do_both, state):
-    seen = Situation(0, replace(LEASE, phase=Phase.IDLE), Wire(can_do_both=can_do_both), active=True, running=True)
+    seen = Situation(0, replace(LEASE, phase=Phase.IDLE), VfState(can_do_both=can_do_both), active=True, running=True)
     assert [step for step in decide(seen) if step in (*Steering, Action.ATTACH)] == [state, Action.ATTACH]
 
 
@@ -250,7 +250,7 @@ def test_a_tap_whose_policy_a_vf_would_escape_is_refused(root, bridge, interface
 
 
 def test_the_made_up_frames_are_well_formed():
-    announcement, prod = frames.announcement(MAC), frames.prod()
+    announcement, probe = frames.announcement(MAC), frames.probe()
     assert (len(announcement), announcement[6:14].hex()) == (60, "52540000000a8035")
-    covered = prod[22:] + bytes([0, 8, 0, 58])
+    covered = probe[22:] + bytes([0, 8, 0, 58])
     assert sum(int.from_bytes(covered[at : at + 2]) for at in range(0, len(covered), 2)) % 0xFFFF == 0

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field, replace
 from libvirt_hooks import operations
 from libvirt_hooks.domain import Definition, Interface, Teaming, mac_of_alias, parse
 from libvirt_hooks.errors import VmError
-from libvirt_hooks.interfaces import Domain, Job, PoolVf, Scene, Tap
+from libvirt_hooks.interfaces import Domain, HostView, Job, PoolVf, Tap
 from libvirt_hooks.reconciler import Reconciler, note_failover
-from libvirt_hooks.states import Wire
+from libvirt_hooks.states import VfState
 from ovs_flows.errors import OvsError
 from ovs_flows.steering import Installed, Steering
 from store import lease_locks, leases
@@ -61,7 +61,7 @@ class World:
         self.fuse, self.on_fuse, self.locked = None, None, False
         self.aborted, self.applying = [], False
         monkeypatch.setattr(leases, "load", lambda: self.ledger)
-        monkeypatch.setattr(leases.Book, "write", lambda book, new: self._write(new, book))
+        monkeypatch.setattr(leases.LeaseFile, "write", lambda file, new: self._write(new, file))
         monkeypatch.setattr(lease_locks, "ledger_lock", self._lock)
         monkeypatch.setattr(leases, "change_lock", self._change_lock)
 
@@ -71,10 +71,10 @@ class World:
             raise LockBusy("another inhw is changing the host.")
         return contextlib.nullcontext()
 
-    def _write(self, ledger, book):
-        if ledger != book.ledger:
+    def _write(self, ledger, file):
+        if ledger != file.ledger:
             self._step()
-            self.ledger = book.ledger = ledger
+            self.ledger = file.ledger = ledger
             self.check()
 
     @contextlib.contextmanager
@@ -119,15 +119,15 @@ class World:
     def observe(self, leased, pairs):
         self._step()
         taps = {(vm.name, mac): Tap("tap", "br0", self.refusal, vm.name) for vm in self.vms.values() for mac in vm.macs}
-        return Scene(
-            {lease.vf: self._wire(lease) for lease in leased},
+        return HostView(
+            {lease.vf: self._vf_state(lease) for lease in leased},
             taps,
             tuple(self.ports.keys() - {each.vf for each in leased}),
         )
 
-    def _wire(self, lease):
+    def _vf_state(self, lease):
         connected, rule = self._connected(lease), self.rules.get(lease.vf)
-        return Wire(
+        return VfState(
             held=self.is_held(lease.vf),
             driven=any(vm.vfs.get(mac) == lease.vf for vm in self.vms.values() for mac in vm.driven),
             has_tap=lease.domain in self.vms,
@@ -182,7 +182,7 @@ class World:
     def announce(self, lease):
         self._step()
 
-    prod = announce
+    probe = announce
 
     # libvirt
 
