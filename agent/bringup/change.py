@@ -12,7 +12,7 @@ from agent.bringup.steps import Step
 from agent.bringup.summary import summarise
 from agent.bringup.writer import Machine
 from agent.console.exits import Exit
-from agent.console.terminal import complain, show, show_json
+from agent.console.terminal import complain, show, show_either
 from store.config import Config
 from store.errors import ConfigError
 from store.lock import change_lock
@@ -25,10 +25,8 @@ def show_plan(config: Config, *, early: bool = False, resetting: bool = False, a
     host = Machine().observe(with_switch=not early)
     steps = _draw_up(config, host, resetting).steps
     objections = guard.objections(steps, host)
-    if as_json:
-        show_json({"schema": 1, "steps": [step_json(step) for step in steps], "refusals": objections})
-    else:
-        show(plan_lines(steps, objections))
+    document = {"schema": 1, "steps": [step_json(step) for step in steps], "refusals": objections}
+    show_either(as_json, document, plan_lines(steps, objections))
     return Exit.FINE
 
 
@@ -57,10 +55,7 @@ def change(config: Config, *, early: bool = False, resetting: bool = False, forc
         plan = _draw_up(config, host, resetting)
         refusals = [] if force else guard.objections(plan.steps, host)
         outcome = Outcome(left=plan.steps) if refusals else converge(config, host, plan, machine, announce)
-    if as_json:
-        show_json(_outcome_json(outcome, refusals))
-    elif not plan.steps:
-        show([NOTHING_TO_DO])
+    show_either(as_json, _outcome_json(outcome, refusals), [] if plan.steps else [NOTHING_TO_DO])
     for line in _trouble(outcome, refusals):
         complain(line)
     return Exit.FINDING if outcome.error or outcome.left else Exit.FINE

@@ -6,7 +6,7 @@ from typing import Any
 
 from agent.bringup.observe import Observed, target_of
 from agent.bringup.resolve import Resolved
-from agent.bringup.settings import all_settings, current, setting_of
+from agent.bringup.settings import Stage, all_settings, current, kinds_in, setting_of
 from agent.bringup.steps import ABSENT, Kind, State, Step
 from store.journal import Key, Value
 from switchdev.model import Nic
@@ -40,6 +40,10 @@ class Draft:
         """Note that these settings' devices are created anew, so that nothing is known of them."""
         self._remade.append(covers)
         self._forecast = {key: value for key, value in self._forecast.items() if not covers(key)}
+
+    def remake_device(self, device: Key) -> None:
+        kinds = kinds_in(Stage.DEVICE)
+        self.remake(lambda key: replace(key, kind=device.kind, item=None) == device and key.kind in kinds)
 
     def is_remade(self, key: Key) -> bool:
         return any(covers(key) for covers in self._remade)

@@ -1,7 +1,7 @@
 """Planning which VFs have a driver: none while the eswitch changes under them, and the host's own afterwards."""
 
 from collections.abc import Collection, Sequence
-from functools import partial
+from dataclasses import replace
 
 from agent.bringup.draft import Draft
 from agent.bringup.observe import VF_NETDEV, vf_of
@@ -36,7 +36,7 @@ def plan_binding(draft: Draft, nics: Sequence[Nic], pooled: Collection[tuple[str
             key = Key(Kind.VF_DRIVER, nic.pci, index)
             vf = None if draft.is_remade(key) else present.get(index)
             if _is_ours_to_bind(nic, vf, (nic.pci, index) in pooled) and draft.set(key, True):
-                draft.remake(partial(_of_vf_netdev, nic.pci, index))
+                draft.remake_device(replace(key, role=VF_NETDEV))
     for key, value in (each for kind in kinds_in(Stage.DEVICE) for each in draft.each(kind, binding)):
         # A VF in a VM or a namespace is out of sight, and its settings are its user's business.
         reserved = (vf := vf_of(draft.host, key)) is not None and vf.driver_override is not None
@@ -59,7 +59,3 @@ def _unbind(draft: Draft, nic: Nic, everything: bool) -> None:
         new_mac = draft.wanted.get(Key(Kind.VF_MAC, nic.pci, vf.index), vf.mac) != vf.mac
         if everything or new_mac:
             draft.set(Key(Kind.VF_DRIVER, nic.pci, vf.index), False, disruptive=True, endangers=(vf.pci,))
-
-
-def _of_vf_netdev(pci: str, index: int, key: Key) -> bool:
-    return (key.pci, key.vf, key.role) == (pci, index, VF_NETDEV)

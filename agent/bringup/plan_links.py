@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 
 from agent.bringup.draft import Draft
 from agent.bringup.observe import UPLINK, VF_NETDEV, link_of
@@ -46,7 +45,7 @@ def plan_removals(draft: Draft) -> None:
             draft.set(key, None, disruptive=True, strands=master)
     for key in rebuilt:
         draft.set(key, None, disruptive=True, strands=key.name)
-        draft.remake(partial(_on_device, key.name))
+        draft.remake_device(key)
 
 
 def plan_bonds(draft: Draft, regrouped: Bonds, stuck: Bonds) -> None:
@@ -131,7 +130,3 @@ def _lag_impossible(members: tuple[Nic, ...]) -> bool:
 
 def _name(draft: Draft, key: Key) -> str | None:
     return link.name if (link := link_of(draft.host, key)) else None
-
-
-def _on_device(name: str | None, key: Key) -> bool:
-    return key.name == name and key.kind in kinds_in(Stage.DEVICE)

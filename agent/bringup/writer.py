@@ -10,7 +10,7 @@ from agent.bringup.settings import all_settings, ovs, setting_of
 from agent.bringup.steps import State
 from ovs_flows import appctl, database, service
 from store import journal
-from store.journal import Journal, Key
+from store.journal import Key
 from switchdev import udev
 
 # Without debugfs nothing shows that the LAG has formed, and binding a VF too soon stops it for good.
@@ -20,6 +20,9 @@ VFS_AT_ONCE = 8
 
 
 class Machine:
+    save, commit = staticmethod(journal.save), staticmethod(ovs.commit)
+    clock, sleep = staticmethod(time.monotonic), staticmethod(time.sleep)
+
     def __init__(self) -> None:
         self._unsettled = False
 
@@ -36,15 +39,6 @@ class Machine:
         offloading = service.is_offloading() or switch.hw_offload
         return replace(host, switch=switch, vswitchd_pid=appctl.vswitchd_pid(), offloading=offloading)
 
-    def save(self, entries: Journal) -> None:
-        journal.save(entries)
-
-    def clock(self) -> float:
-        return time.monotonic()
-
-    def sleep(self, seconds: float) -> None:
-        time.sleep(seconds)
-
     def side_by_side(self, writes: Sequence[Callable[[], None]]) -> None:
         """After a failure or an interrupt no more are started, and those under way are waited for."""
         pool = ThreadPoolExecutor(VFS_AT_ONCE)
@@ -53,9 +47,6 @@ class Machine:
                 future.result()
         finally:
             pool.shutdown(cancel_futures=True)
-
-    def commit(self, host: Observed, settings: Sequence[tuple[Key, State]]) -> None:
-        ovs.commit(host, settings)
 
     def write(self, host: Observed, key: Key, value: State) -> None:
         self._unsettled |= setting_of(key.kind).makes_devices

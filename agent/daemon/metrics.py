@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable, Iterator
 from importlib.metadata import version
+from typing import NamedTuple
 
-from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client import ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from agent.daemon.catalog import METRICS
@@ -18,27 +19,23 @@ VERSION = version("inhw")
 
 
 def exposition(state: State, now: float) -> bytes:
-    registry = CollectorRegistry()
-    registry.register(_Collector(state, now))  # type: ignore[arg-type, unused-ignore]
-    ProcessCollector(registry=registry)
-    return generate_latest(registry)
+    return generate_latest(_Collector(state, now))  # type: ignore[arg-type, unused-ignore]
 
 
-class _Collector:
-    def __init__(self, state: State, now: float) -> None:
-        self._state = state
-        self._now = now
+class _Collector(NamedTuple):
+    state: State
+    now: float
 
     def collect(self) -> Iterable[Metric]:
         families: dict[str, CounterMetricFamily | GaugeMetricFamily] = {}
         for part in (_ports, _flows, _host, _drift, _vms, _service):
-            for name, labels, value in part(self._state, self._now):
+            for name, labels, value in part(self.state, self.now):
                 if name not in families:
                     metric = METRICS[name]
                     family = CounterMetricFamily if metric.kind == "counter" else GaugeMetricFamily
                     families[name] = family(name, metric.help, labels=metric.labels)
                 families[name].add_metric([_label(each) for each in labels], value)
-        return families.values()
+        return [*families.values(), *ProcessCollector(registry=None).collect()]
 
 
 def _label(value: object) -> str:

@@ -80,7 +80,7 @@ def migrate(source: Connection, name: str, uri: str, request: Request, say: Call
     with Connection(uri) as destination:
         if destination.domain(uuid):
             raise VmError(f"{name} is already running at {uri}. Name another host.")
-        lack = shortfall(definition, _offer(destination))
+        lack = shortfall(definition, pool_offer.read(destination))
         if lack and request.require_vf:
             raise VmError(f"{name} stays here: at the destination it would have no VF, since {lack}.")
         if lack:
@@ -111,12 +111,6 @@ def migrate(source: Connection, name: str, uri: str, request: Request, say: Call
                 say(f"{name} has moved. Waiting for the destination's VFs.")
                 wait_for(lambda: cancel.is_set() or all(_vfs(destination, definition).values()), request.timeout)
         return Result(result, seconds, _vfs(destination if moved else source, definition), error)
-
-
-def _offer(destination: Connection) -> pool_offer.PoolOffer | None:
-    with contextlib.suppress(VmError):  # it may run without libvirt's network driver
-        return pool_offer.read(destination)
-    return None
 
 
 def _vfs(connection: Connection, definition: Definition) -> dict[str, str | None]:

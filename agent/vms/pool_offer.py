@@ -10,6 +10,7 @@ from xml.etree import ElementTree
 import msgspec
 
 from libvirt_hooks.connection import Connection
+from libvirt_hooks.errors import VmError
 from libvirt_hooks.interfaces import PoolVf
 
 NETWORK = "inhw-pool"
@@ -46,5 +47,7 @@ def decode(xml: str) -> PoolOffer | None:
 
 
 def read(connection: Connection) -> PoolOffer | None:
-    xml = connection.network_xml(NETWORK)
-    return decode(xml) if xml else None
+    try:
+        return decode(connection.network_xml(NETWORK) or "")
+    except VmError:  # it may run without libvirt's network driver
+        return None
