@@ -1,6 +1,7 @@
 """Checks of the card: they need nothing from Open vSwitch."""
 
 import re
+from collections.abc import Callable, Iterable
 
 from offload_checks.causes import host_rules
 from offload_checks.causes.table import Clue
@@ -65,20 +66,14 @@ def _has_functions(facts: Facts, nic: Nic) -> bool:
     return bool(nic.vfs) or any(map(_OTHER_REPRESENTOR.fullmatch, ports))
 
 
-def legacy_mode(facts: Facts) -> Problems:
-    for nic in facts.nics:
-        yield from problems(nic.pci, *host_rules.legacy_mode(nic))
+def on_each(rule: Callable[[Nic], Iterable[Clue]]) -> Callable[[Facts], Problems]:
+    """The check that applies a rule to each NIC that is meant to offload."""
+    return lambda facts: (problem for nic in facts.nics for problem in problems(nic.pci, *rule(nic)))
 
 
 def encap_off(facts: Facts) -> Problems:
-    for nic in facts.nics:
-        if facts.may_tunnel:
-            yield from problems(nic.pci, *host_rules.encap_off(nic))
-
-
-def shallow_inline_mode(facts: Facts) -> Problems:
-    for nic in facts.nics:
-        yield from problems(nic.pci, *host_rules.shallow_inline_mode(nic))
+    if facts.may_tunnel:
+        yield from on_each(host_rules.encap_off)(facts)
 
 
 def tc_offload_off(facts: Facts) -> Problems:

@@ -26,7 +26,7 @@ def broken_slow_path(facts: Facts) -> Problems:
         evidence = []
         if nic.pci in after.leaked_tables:
             evidence.append('the driver has logged "Flow table wasn\'t destroyed" since the eswitch was enabled')
-        if before and (lost := _lost(ports, before, after)):
+        if before and (lost := _lost(facts, ports, before)):
             evidence.append(f"packets from {', '.join(lost)} were lost, and none from any port reached the CPU")
         if evidence:
             yield Problem(
@@ -43,13 +43,12 @@ def broken_slow_path(facts: Facts) -> Problems:
         facts.require("kernel_log", "counters")
 
 
-def _lost(ports: dict[str, PortCounters], before: Sample, after: Sample) -> list[str]:
+def _lost(facts: Facts, ports: dict[str, PortCounters], before: Sample) -> list[str]:
     """The representors whose packets went nowhere. An uplink also counts what is not meant for the eswitch."""
     forwarded = any(port.tx_packets > (port.cpu_tx_packets or 0) for port in ports.values())
-    if forwarded or "tc" in before.host.failures | after.host.failures:
+    if forwarded or "tc" in before.host.failures | facts.host.failures:
         return []
-    links = after.host.inventory.links if after.host.inventory else ()
-    up = {link.name for link in links if link.up}
+    up = {link.name for link in facts.inventory.links if link.up}
     silent = [
         name
         for name, port in ports.items()
@@ -57,9 +56,9 @@ def _lost(ports: dict[str, PortCounters], before: Sample, after: Sample) -> list
         and name in up
         and port.cpu_rx_packets is not None
         # Where nothing ever got through, one ARP request a second is all that a VM has to show.
-        and port.rx_packets >= (_FEWEST_PACKETS if after.counters.ports[name].cpu_rx_packets else 1)
+        and port.rx_packets >= (_FEWEST_PACKETS if facts.after.counters.ports[name].cpu_rx_packets else 1)
     ]
     if not silent:
         return []
-    offloading = {flow.in_port for sample in (before, after) for flow in sample.flows if flow.place == "hardware"}
+    offloading = {flow.in_port for sample in (before, facts.after) for flow in sample.flows if flow.place == "hardware"}
     return [name for name in silent if name not in offloading]

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
+from offload_checks.causes import host_rules
 from offload_checks.doctor import bonds, load, nic, ovs, slow_path, software, tunnels, underlay
 from offload_checks.doctor.facts import Facts, Problems
 
@@ -23,10 +24,10 @@ CHECKS = (
     Check("iommu-off", "warning", nic.iommu_off),
     Check("sriov-off", "error", nic.sriov_off),
     Check("no-vfs", "warning", nic.no_vfs),
-    Check("legacy-mode", "error", nic.legacy_mode),
+    Check("legacy-mode", "error", nic.on_each(host_rules.legacy_mode)),
     Check("slow-path-broken", "error", slow_path.broken_slow_path),
     Check("encap-off", "error", nic.encap_off),
-    Check("inline-mode-shallow", "warning", nic.shallow_inline_mode),
+    Check("inline-mode-shallow", "warning", nic.on_each(host_rules.shallow_inline_mode)),
     Check("hw-tc-offload-off", "error", nic.tc_offload_off),
     Check("driver-without-offload", "error", nic.driver_without_offload),
     Check("driver-without-conntrack", "warning", nic.driver_without_conntrack),

@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Iterator
-from typing import NamedTuple
+from functools import cache, partial
 
 from offload_checks.causes.table import Clue
 from offload_checks.doctor.facts import Facts, Problem, Problems, Tunnel, listed, problems
-from ovs_flows.model import Bridge
+from ovs_flows.model import Interface, Port
 from switchdev.model import Link, Nic, Route
 
 _ENCAP_PEER = re.compile(r"set\(tunnel\([^()]*?\b(?:ipv6_)?dst=([0-9a-f.:]+)")
@@ -54,48 +54,33 @@ def _peers_in_use(facts: Facts) -> set[str]:
     }
 
 
-class _Frame(NamedTuple):
-    """The largest packet that a tunnel can give to an underlay device."""
-
-    size: int
-    overhead: int
-    sender: str
-    tunnel: str
-
-
 def mtu_headroom(facts: Facts) -> Problems:
-    largest: dict[str, _Frame] = {}
-    for device, frame in _frames(facts):
-        if device not in largest or frame.size > largest[device].size:
-            largest[device] = frame
-    for device, (size, overhead, sender, tunnel) in largest.items():
-        if size > (mtu := facts.inventory.link[device].mtu):
+    # The largest first, since a subject gets only one finding.
+    for link, size, sender, tunnel, overhead in sorted(_largest_packets(facts), key=lambda packet: -packet[1]):
+        if size > link.mtu:
             yield Problem(
-                device,
-                f"its MTU is {mtu}, but {sender} has MTU {size - overhead} and tunnel {tunnel} "
+                link.name,
+                f"its MTU is {link.mtu}, but {sender} has MTU {size - overhead} and tunnel {tunnel} "
                 f"adds {overhead} bytes. The NIC does not fragment what it encapsulates",
-                f"Raise the MTU of {device} and of the network behind it to {size} or more, "
-                f"or lower the VFs, their representors and the guests to {mtu - overhead}.",
+                f"Raise the MTU of {link.name} and of the network behind it to {size} or more, "
+                f"or lower the VFs, their representors and the guests to {link.mtu - overhead}.",
             )
 
 
-def _frames(facts: Facts) -> Iterator[tuple[str, _Frame]]:
+def _largest_packets(facts: Facts) -> Iterator[tuple[Link, int, str, str, int]]:
+    """Each underlay device with a packet that it can be given: its size, sender and tunnel, and what that adds."""
     links, routes = facts.inventory.link, facts.routes
-    widest: dict[str, dict[bool, tuple[int, str]]] = {}
-    for tunnel in facts.tunnels:
-        if tunnel.interface.type not in _TUNNEL_HEADER:
-            continue
-        if tunnel.bridge.name not in widest:
-            widest[tunnel.bridge.name] = _widest_vfs(facts, tunnel.bridge)
+    widest_vfs = cache(partial(_widest_vfs, facts))
+    for tunnel in (each for each in facts.tunnels if each.interface.type in _TUNNEL_HEADER):
         peer = tunnel.interface.options.get("remote_ip", "")
         for route in routes.values() if peer == "flow" else [routes[peer]] if peer in routes else []:
             if route.device not in links or not route.unicast:
                 continue
             uplinks = (links[nic.uplink] for nic in nics_under(facts, route.device) if nic.uplink in links)
             narrowest = min((links[route.device], *uplinks), key=lambda link: link.mtu)
-            for tagged, (mtu, sender) in widest[tunnel.bridge.name].items():
+            for tagged, sender in widest_vfs(tunnel.bridge.name).items():
                 overhead = _overhead(tunnel, route) + (_VLAN_TAG if tagged and tunnel.port.tag is None else 0)
-                yield narrowest.name, _Frame(mtu + overhead, overhead, sender, tunnel.interface.name)
+                yield narrowest, sender.mtu + overhead, sender.name, tunnel.interface.name, overhead
 
 
 def _overhead(tunnel: Tunnel, route: Route) -> int:
@@ -107,42 +92,37 @@ def _overhead(tunnel: Tunnel, route: Route) -> int:
     return size
 
 
-def _widest_vfs(facts: Facts, bridge: Bridge) -> dict[bool, tuple[int, str]]:
-    """The largest MTU that can reach a bridge, and who has it, for untagged and for tagged ports."""
-    widest: dict[bool, tuple[int, str]] = {}
+def _widest_vfs(facts: Facts, bridge: str) -> dict[bool, Link]:
+    """The VF with the largest MTU that can reach a bridge, for untagged and for tagged ports."""
+    widest: dict[bool, Link] = {}
     links = facts.inventory.link
-    for port in (port for joined in _patched_together(facts, bridge) for port in joined.ports):
-        for interface in port.interfaces:
-            found = facts.inventory.eswitch_ports.get(interface.name)
-            if found and found.vf and interface.name in links:
-                # A guest's own MTU can't be seen from here, so its representor's stands for it.
-                link = links.get(found.vf.netdev or "") or links[interface.name]
-                tagged = port.tag is not None
-                if link.mtu > widest.get(tagged, (0, ""))[0]:
-                    widest[tagged] = (link.mtu, link.name)
+    for port, interface in _interfaces_from(facts, bridge):
+        found = facts.inventory.eswitch_ports.get(interface.name)
+        if found and found.vf and interface.name in links:
+            # A guest's own MTU can't be seen from here, so its representor's stands for it.
+            link, tagged = links.get(found.vf.netdev or "") or links[interface.name], port.tag is not None
+            widest[tagged] = max(widest.get(tagged, link), link, key=lambda each: each.mtu)
     return widest
 
 
-def _patched_together(facts: Facts, bridge: Bridge) -> list[Bridge]:
-    bridges, seen = [bridge], {bridge.name}
-    for each in bridges:
-        for interface in (interface for port in each.ports for interface in port.interfaces):
+def _interfaces_from(facts: Facts, bridge: str) -> Iterator[tuple[Port, Interface]]:
+    """Those of a bridge, and of every bridge that patch ports join it to."""
+    bridges = [bridge]
+    for port in (port for name in bridges for port in facts.switch.bridge[name].ports):
+        for interface in port.interfaces:
+            yield port, interface
             peer = facts.switch.interface.get(interface.options.get("peer", "")) if interface.type == "patch" else None
-            if peer and peer[0].name not in seen:
-                seen.add(peer[0].name)
-                bridges.append(peer[0])
-    return bridges
+            if peer and peer[0].name not in bridges:
+                bridges.append(peer[0].name)
 
 
 def nics_under(facts: Facts, device: str) -> list[Nic]:
     """The switchdev NICs that a device sends through, looking under VLANs, bonds and OVS internal ports."""
-    names, seen = [device], {device}
+    names = [device]
     for name in names:
-        link = facts.inventory.link.get(name)
-        below = [each for each in _below(facts, link) if each not in seen] if link else []
-        seen.update(below)
-        names += below
-    return [nic for nic in facts.switchdev_nics if nic.uplink in seen or any(vf.netdev in seen for vf in nic.vfs)]
+        if link := facts.inventory.link.get(name):
+            names += set(_below(facts, link)).difference(names)
+    return [nic for nic in facts.switchdev_nics if {nic.uplink, *(vf.netdev for vf in nic.vfs)}.intersection(names)]
 
 
 def _below(facts: Facts, link: Link) -> list[str]:
@@ -150,7 +130,6 @@ def _below(facts: Facts, link: Link) -> list[str]:
         return [link.lower]
     if link.kind in ("bond", "team"):
         return [member.name for member in facts.members(link)]
-    if link.kind == "openvswitch" and link.name in facts.switch.interface:
-        bridges = _patched_together(facts, facts.switch.interface[link.name][0])
-        return [each.name for bridge in bridges for port in bridge.ports for each in port.interfaces if not each.type]
+    if link.kind == "openvswitch" and (found := facts.switch.interface.get(link.name)):
+        return [interface.name for _, interface in _interfaces_from(facts, found[0].name) if not interface.type]
     return []
