@@ -3,7 +3,7 @@
 import errno
 import sys
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from switchdev import netlink
@@ -26,6 +26,7 @@ STRING, FLAG = 5, 6
 INTEGER_SIZES = {1: 1, 2: 2, 3: 4, 4: 8}
 # The kernel has no devlink, the device has no instance, or its driver doesn't do what was asked.
 NOT_OFFERED = (errno.ENOENT, errno.ENODEV, errno.EOPNOTSUPP)
+NO_SUCH_SETTING = (*NOT_OFFERED, errno.EINVAL)
 
 
 @dataclass(frozen=True)
@@ -38,14 +39,9 @@ class Ports:
 
 def read_eswitch(pci: str) -> Eswitch | None:
     """None where the device has no eswitch, or leaves it to someone else."""
-    try:
-        (reply,) = _request(f"reading the eswitch of {pci}", ESWITCH_GET, pci)
-    except HostError as error:
-        if error.errno in NOT_OFFERED:
-            return None
-        raise
     values = {
         field: dict(enumerate(names)).get(number(reply[kind]), "unknown")
+        for reply in _request(f"reading the eswitch of {pci}", ESWITCH_GET, pci, absent=NOT_OFFERED)
         for field, (kind, _, names) in ESWITCH_FIELDS.items()
         if kind in reply
     }
@@ -87,12 +83,7 @@ def read_named_params(pci: str, names: Iterable[str]) -> dict[str, ParamValue]:
     """Those of them that the PF has. No other device is asked."""
     found = {}
     for name in names:
-        try:
-            (reply,) = _request(f"reading {name} of {pci}", PARAM_GET, pci, _string(PARAM_NAME, name))
-        except HostError as error:
-            if error.errno not in (*NOT_OFFERED, errno.EINVAL):
-                raise
-        else:
+        for reply in _request(f"reading {name} of {pci}", PARAM_GET, pci, _string(PARAM_NAME, name), NO_SUCH_SETTING):
             found.update(_runtime_value(reply))
     return found
 
@@ -123,20 +114,23 @@ def set_param(pci: str, name: str, value: ParamValue) -> None:
     )
 
 
-def _request(doing: str, command: int, pci: str, payload: bytes = b"") -> list[dict[int, bytes]]:
-    with netlink.explained(doing):
-        return netlink.generic("devlink", command, _string(BUS_NAME, "pci") + _string(DEV_NAME, pci) + payload)
+def _request(
+    doing: str, command: int, pci: str | None, payload: bytes = b"", absent: Collection[int] = ()
+) -> list[dict[int, bytes]]:
+    """A dump if `pci` is None. An error in `absent` gives no replies."""
+    device = _string(BUS_NAME, "pci") + _string(DEV_NAME, pci) if pci else b""
+    try:
+        with netlink.explained(doing):
+            return netlink.generic("devlink", command, device + payload, dump=pci is None)
+    except HostError as error:
+        if error.errno in absent:
+            return []
+        raise
 
 
 def _dump(doing: str, command: int) -> list[tuple[str, dict[int, bytes]]]:
-    """The replies of PCI devices, each with its address."""
-    try:
-        with netlink.explained(doing):
-            replies = netlink.generic("devlink", command, dump=True)
-    except HostError as error:
-        if error.errno == errno.ENOENT:  # the kernel has no devlink
-            return []
-        raise
+    """The replies of PCI devices, each with its address. A kernel without devlink has none."""
+    replies = _request(doing, command, None, absent=[errno.ENOENT])
     return [(netlink.text(reply[DEV_NAME]), reply) for reply in replies if netlink.text(reply[BUS_NAME]) == "pci"]
 
 

@@ -1,13 +1,26 @@
-"""Changing an eswitch, by whichever way its driver offers."""
+"""An eswitch's settings. Where devlink lacks one, MLNX_OFED and DOCA-Host offer it as a file in sysfs."""
 
-import errno
 from collections.abc import Callable
+from pathlib import Path
 
-from switchdev import compat, devlink
+from switchdev import devlink, sysfs
+from switchdev.devlink import NO_SUCH_SETTING
 from switchdev.errors import HostError
-from switchdev.model import Nic, ParamValue
+from switchdev.model import STEERING, Eswitch, Nic, ParamValue
 
-NOT_IN_DEVLINK = (*devlink.NOT_OFFERED, errno.EINVAL)
+_COMPAT_FILES = {"mode": "mode", "inline_mode": "inline", "encap_mode": "encap", STEERING: "steering_mode"}
+
+
+def _compat_file(uplink: str, setting: str) -> Path:
+    return sysfs.net_device(uplink) / "compat/devlink" / _COMPAT_FILES[setting]
+
+
+def read_compat(uplink: str, known: Eswitch | None) -> tuple[Eswitch | None, dict[str, ParamValue]]:
+    """The eswitch with what devlink did not tell filled in, and the parameters that the files hold."""
+    found = {name: text for name in _COMPAT_FILES if (text := sysfs.read(_compat_file(uplink, name)))}
+    params: dict[str, ParamValue] = {STEERING: found.pop(STEERING)} if STEERING in found else {}
+    found |= {name: value for name, value in (vars(known) if known else {}).items() if value}
+    return Eswitch(**found) if "mode" in found else None, params
 
 
 def set_field(nic: Nic, field: str, value: str) -> None:
@@ -23,6 +36,7 @@ def _set(nic: Nic, setting: str, value: ParamValue, request: Callable[[], None])
     try:
         request()
     except HostError as error:
-        if error.errno not in NOT_IN_DEVLINK or nic.uplink is None or not compat.offers(nic.uplink, setting):
+        path = _compat_file(nic.uplink, setting) if nic.uplink and setting in _COMPAT_FILES else None
+        if error.errno not in NO_SUCH_SETTING or path is None or not path.exists():
             raise
-        compat.write(nic.uplink, setting, value)
+        sysfs.write(path, value)

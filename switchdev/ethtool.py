@@ -14,6 +14,7 @@ from array import array
 
 from switchdev.errors import HostError
 from switchdev.model import Queues, TcOffload
+from switchdev.netlink import explained, text
 
 SIOCETHTOOL = 0x8946
 GDRVINFO, GSTRINGS, GSTATS, GSSET_INFO, GFEATURES, SFEATURES = 0x03, 0x1B, 0x1D, 0x37, 0x3A, 0x3B
@@ -42,7 +43,7 @@ def statistics(name: str) -> dict[str, int]:
 def driver_info(name: str) -> tuple[str, str, str]:
     """The driver's name, its version and the firmware's."""
     driver, version, firmware = struct.unpack_from("32s32s32s", _ioctl(name, struct.pack("I", GDRVINFO), 192), 4)
-    return _text(driver), _text(version), _text(firmware)
+    return text(driver), text(version), text(firmware)
 
 
 def tc_offload(name: str) -> TcOffload:
@@ -98,18 +99,11 @@ def _strings(name: str, string_set: int) -> list[str]:
         return []
     reply = _ioctl(name, struct.pack("III", GSTRINGS, string_set, count), NAME_SIZE * (count + SPARE_ENTRIES))
     (count,) = struct.unpack_from("I", reply, 8)
-    return [_text(raw) for (raw,) in struct.iter_unpack(f"{NAME_SIZE}s", reply[12 : 12 + NAME_SIZE * count])]
-
-
-def _text(raw: bytes) -> str:
-    return raw.partition(b"\0")[0].decode(errors="replace")
+    return [text(raw) for (raw,) in struct.iter_unpack(f"{NAME_SIZE}s", reply[12 : 12 + NAME_SIZE * count])]
 
 
 def _ioctl(name: str, request: bytes, room: int) -> "array[int]":
     buffer = array("B", request + bytes(room))
-    try:
-        with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as handle:
-            fcntl.ioctl(handle, SIOCETHTOOL, struct.pack("16sP16x", os.fsencode(name), buffer.buffer_info()[0]))
-    except OSError as error:
-        raise HostError(f"ethtool request on {name}: {error.strerror}", error.errno) from error
+    with explained(f"ethtool request on {name}"), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as handle:
+        fcntl.ioctl(handle, SIOCETHTOOL, struct.pack("16sP16x", os.fsencode(name), buffer.buffer_info()[0]))
     return buffer

@@ -6,10 +6,11 @@ from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
-from switchdev import compat, devlink, ethtool, links, pci, representors
+from switchdev import devlink, ethtool, links, pci, representors
 from switchdev.devlink import Ports
 from switchdev.drivers import driver_of
 from switchdev.errors import HostError
+from switchdev.eswitch import read_compat
 from switchdev.model import Eswitch, Inventory, Link, Nic, Queues
 
 T = TypeVar("T")
@@ -37,7 +38,7 @@ def _complete(nic: Nic, all_links: Sequence[Link], ports: Ports) -> Nic:
     eswitch, error = _eswitch(nic)
     if uplink:
         found = found or representors.find_representors(uplink, all_links)
-        eswitch = compat.read_eswitch(uplink.name, eswitch)
+    eswitch, params = read_compat(uplink.name, eswitch) if uplink else (eswitch, {})
     nic = replace(nic, eswitch=eswitch, eswitch_error=None if eswitch else error)
     macs = (_ask(nic, partial(links.read_vf_macs, uplink)) if uplink and nic.vfs else None) or {}
     queues = _ask(nic, partial(ethtool.queues, uplink.name)) if uplink and nic.may_have_eswitch else None
@@ -47,7 +48,7 @@ def _complete(nic: Nic, all_links: Sequence[Link], ports: Ports) -> Nic:
         switch_id=uplink.switch_id if uplink else None,
         ipv6=uplink is not None and links.ipv6_enabled(uplink.name),
         queues=queues or Queues(),
-        params=compat.read_params(uplink.name) if uplink else {},
+        params=params,
         vfs=tuple(
             replace(vf, mac=macs.get(vf.index), representor=found[vf.index].name if vf.index in found else None)
             for vf in nic.vfs

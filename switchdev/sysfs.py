@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from switchdev.errors import HostError
+from switchdev.netlink import explained
 
 ROOT = Path("/sys")
 
@@ -45,11 +45,6 @@ def entries(path: Path) -> list[str]:
 
 
 def write(path: Path, value: object) -> None:
-    try:
-        descriptor = os.open(path, os.O_WRONLY | os.O_TRUNC)
-        try:
-            os.write(descriptor, f"{value}\n".encode())
-        finally:
-            os.close(descriptor)
-    except OSError as error:
-        raise HostError(f"writing {value} to {path}: {error.strerror}", error.errno) from error
+    """It creates no file."""
+    with explained(f"writing {value} to {path}"), open(os.open(path, os.O_WRONLY | os.O_TRUNC), "wb", 0) as file:
+        file.write(f"{value}\n".encode())

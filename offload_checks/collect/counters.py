@@ -11,6 +11,7 @@ from offload_checks.model.sample import Counters, PortCounters, Role
 from ovs_flows.model import DATAPATH, TUNNEL_TYPES
 from switchdev import ethtool, netlink
 from switchdev.drivers import driver_of
+from switchdev.drivers.default import Reading
 from switchdev.errors import HostError
 from switchdev.model import LinkStatistics, Nic
 
@@ -87,7 +88,7 @@ def port_counters(
     """`statistics` are ethtool's. `nic` is None for a port that is on no eswitch."""
     driver = driver_of(nic)
     if nic:
-        total, cpu_hit = driver.count(role == "uplink", link, cpu_hit, statistics)
+        total, cpu_hit = driver.count(Reading(role == "uplink", link, cpu_hit, statistics))
     else:
         # What the host sends on an internal port is what enters the switch.
         total = cpu_hit = link.reversed() if role == "internal" else link

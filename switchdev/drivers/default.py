@@ -3,11 +3,21 @@
 import os
 import re
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from switchdev.model import LinkStatistics, Nic
 
 # A port's totals, and the part of them that crossed the CPU. In both, rx is what enters the switch.
 Counts = tuple[LinkStatistics | None, LinkStatistics | None]
+
+
+class Reading(NamedTuple):
+    """The counters of an uplink or a representor, as the driver gives them."""
+
+    uplink: bool
+    link: LinkStatistics  # `ip -s link`
+    cpu_hit: LinkStatistics | None  # `ip stats show group offload`
+    ethtool: Mapping[str, int]
 
 
 class Driver:
@@ -37,10 +47,8 @@ class Driver:
         """Fill in what only this driver's own files, or its age, can tell."""
         return nic
 
-    def count(
-        self, uplink: bool, link: LinkStatistics, cpu_hit: LinkStatistics | None, ethtool: Mapping[str, int]
-    ) -> Counts:
-        """Interpret the counters of an uplink or a representor. What is None is worked out from the port's flows."""
+    def count(self, port: Reading) -> Counts:
+        """A count that is None is worked out from the port's flows."""
         return None, None
 
 

@@ -1,9 +1,6 @@
 """Intel E800, as read from ice_eswitch.c and ice_repr.c."""
 
-from collections.abc import Mapping
-
-from switchdev.drivers.default import Counts, Driver, running_linux
-from switchdev.model import LinkStatistics
+from switchdev.drivers.default import Counts, Driver, Reading, running_linux
 
 
 class Ice(Driver):
@@ -11,10 +8,7 @@ class Ice(Driver):
     mode_change_needs_no_vfs = True
     counts_flows = False
 
-    def count(
-        self, uplink: bool, link: LinkStatistics, cpu_hit: LinkStatistics | None, ethtool: Mapping[str, int]
-    ) -> Counts:
+    def count(self, port: Reading) -> Counts:
         """A representor gives its totals as the VF sees them. Before Linux 6.10 it gives its slow path so too."""
-        if uplink:
-            return None, None
-        return link.reversed(), cpu_hit.reversed() if cpu_hit and running_linux() < (6, 10) else cpu_hit
+        slow_path = port.cpu_hit.reversed() if port.cpu_hit and running_linux() < (6, 10) else port.cpu_hit
+        return (None, None) if port.uplink else (port.link.reversed(), slow_path)

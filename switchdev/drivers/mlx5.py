@@ -1,10 +1,9 @@
 """NVIDIA ConnectX and BlueField."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 
 from switchdev import sysfs
-from switchdev.drivers.default import Counts, Driver, running_linux
+from switchdev.drivers.default import Counts, Driver, Reading, running_linux
 from switchdev.model import MULTIPORT, STEERING, LinkStatistics, Nic
 
 MODELS = {
@@ -57,17 +56,15 @@ class Mlx5(Driver):
             mode_recreates_uplink=in_box and linux < KEEPS_UPLINK,
         )
 
-    def count(
-        self, uplink: bool, link: LinkStatistics, cpu_hit: LinkStatistics | None, ethtool: Mapping[str, int]
-    ) -> Counts:
+    def count(self, port: Reading) -> Counts:
         """The link statistics lag one read, so ethtool's come first."""
-        total, cpu = _named(ethtool, "vport_{}") or _named(ethtool, "{}_phy"), _named(ethtool, "{}")
-        return (total, cpu) if total and cpu else (link, cpu_hit)
+        total, cpu = _named(port, "vport_{}") or _named(port, "{}_phy"), _named(port, "{}")
+        return (total, cpu) if total and cpu else (port.link, port.cpu_hit)
 
 
-def _named(ethtool: Mapping[str, int], pattern: str) -> LinkStatistics | None:
-    names = [pattern.format(name) for name in ("rx_packets", "tx_packets", "rx_bytes")]
-    return LinkStatistics(*(ethtool[name] for name in names)) if all(name in ethtool for name in names) else None
+def _named(port: Reading, pattern: str) -> LinkStatistics | None:
+    values = [port.ethtool.get(pattern.format(name), -1) for name in ("rx_packets", "tx_packets", "rx_bytes")]
+    return None if -1 in values else LinkStatistics(*values)
 
 
 def _lag_state(pci: str, would_show: bool) -> str | None:
