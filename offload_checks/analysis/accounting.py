@@ -18,7 +18,7 @@ UNATTRIBUTED = "unattributed"  # stands for a cause where no flow that was seen 
 # An uplink's slow path includes the host's own traffic, and so does an internal port.
 HOST_ROLES = ("representor", "software")
 _CARRIED_BY_UPLINKS = ("tunnel", "stacked")
-_MOST_LEEWAY = 0.25
+_MOST_TOLERANCE = 0.25
 
 
 @dataclass(frozen=True)
@@ -112,10 +112,10 @@ def account(before: Counters | None, after: Counters, tallies: Mapping[str, Flow
     _add_deliveries(ports, hardware)
     if before is not None and seconds > 0:
         # Ports are read one after another, so the counts that are compared cover slightly different intervals.
-        leeway = 1 + min((before.spread + after.spread) / seconds, _MOST_LEEWAY)
+        tolerance = 1 + min((before.spread + after.spread) / seconds, _MOST_TOLERANCE)
         for name, port in ports.items():
             if port.cpu_rx_packets is not None:
-                hardware[name] = min(_hardware_at_most(port), round(hardware[name] * leeway))
+                hardware[name] = min(_hardware_at_most(port), round(hardware[name] * tolerance))
     return {name: _traffic(port, hardware[name], seen[name]) for name, port in ports.items()}
 
 

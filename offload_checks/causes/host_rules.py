@@ -90,8 +90,8 @@ def before_driver(subject: Subject) -> Iterator[Clue]:
     nic, inventory, shape = subject.nic, subject.host.inventory, subject.shape
     if not (nic and nic.eswitch and inventory):
         return
-    gate = subject.source.name if subject.source.name in inventory.eswitch_ports else nic.uplink or ""
-    yield from list(driver_without_offload(subject.host, nic)) or tc_offload_off(inventory, gate)
+    port_name = subject.source.name if subject.source.name in inventory.eswitch_ports else nic.uplink or ""
+    yield from list(driver_without_offload(subject.host, nic)) or tc_offload_off(inventory, port_name)
     if shape.encap or shape.decap:
         yield from encap_off(nic)
     beyond = _BEYOND_INLINE.get(nic.eswitch.inline_mode or "", ())
