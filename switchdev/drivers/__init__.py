@@ -11,9 +11,8 @@ from switchdev.model import Nic
 @cache
 def all_drivers() -> dict[str | None, Driver]:
     """By the kernel's name for them. The defaults are under None."""
-    for module in pkgutil.iter_modules(__path__):
-        import_module(f"{__name__}.{module.name}")
-    return {None: Driver()} | {driver.name: driver() for driver in Driver.__subclasses__()}
+    modules = {import_module(f"{__name__}.{found.name}").__name__ for found in pkgutil.iter_modules(__path__)}
+    return {None: Driver()} | {each.name: each() for each in Driver.__subclasses__() if each.__module__ in modules}
 
 
 def driver_of(nic: Nic | None) -> Driver:

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from switchdev import drivers
+from switchdev.drivers.default import Reading
 from switchdev.model import LinkStatistics, Nic
 from tests.unit.simulated_host import SimulatedHost
 from tests.unit.test_bringup import PLAIN
@@ -45,7 +46,7 @@ def test_the_example_driver_changes_the_order_of_steps_and_the_counters(acme):
 
     assert order("acme") == order("unknown")[::-1] == ["eswitch-mode", "vf-count"]
     link = LinkStatistics(5, 6, 7, 8)
-    assert acme.count(False, link, None, {}) == (None, link)
+    assert acme.count(Reading(False, link, None, {})) == (None, link)
 
 
 @pytest.mark.parametrize("page", ["CONTRIBUTING.md", "docs/architecture.md"])

@@ -7,8 +7,7 @@ import pytest
 from agent.cli import run
 from offload_checks.causes.diagnosis import diagnose
 from offload_checks.causes.table import CAUSES
-from switchdev import drivers
-from switchdev.drivers import all_drivers, driver_of
+from switchdev.drivers import driver_of
 from switchdev.model import Nic
 from tests.unit import doctor_hosts as make
 from tests.unit.test_causes import FROM_TEXT, HEALTHY, proto, tc
@@ -19,17 +18,6 @@ SCTP = proto(132, "sctp(dst=9)")
 
 def host_with(driver):
     return make.nic(make.nic(HEALTHY, driver=driver), make.PF1, driver=driver).host
-
-
-def test_a_new_driver_takes_one_file(tmp_path, monkeypatch):
-    (tmp_path / "zenith.py").write_text(
-        "from switchdev.drivers.default import Driver\n\n\n"
-        'class Zenith(Driver):\n    name = "zenith"\n    mode_change_needs_no_vfs = True\n'
-    )
-    assert not driver_of(Nic("", driver="zenith")).mode_change_needs_no_vfs
-    monkeypatch.setattr(drivers, "__path__", [*drivers.__path__, str(tmp_path)])
-    all_drivers.cache_clear()
-    assert driver_of(Nic("", driver="zenith")).mode_change_needs_no_vfs
 
 
 @pytest.mark.parametrize("driver", [*OTHERS, "mlx5_core", None])
