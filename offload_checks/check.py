@@ -48,13 +48,13 @@ def _look(interval: float, wait: Callable[[float], None], aggregate: bool) -> tu
 
 
 def take_samples(
-    interval: float, wait: Callable[[float], None] = time.sleep, *, aggregate: bool = True
+    interval: float, wait: Callable[[float], None] = time.sleep, *, aggregate: bool = True, tunnels: bool = False
 ) -> tuple[Sample | None, Sample]:
-    first = take_sample(aggregate=aggregate, dated=bool(interval))
+    first = take_sample(aggregate=aggregate, dated=bool(interval), tunnels=tunnels and not interval)
     if not interval:
         return None, first
     wait(max(first.clock + interval - time.monotonic(), 0))
-    return first, take_sample(first, retry=False, aggregate=aggregate)
+    return first, take_sample(first, retry=False, aggregate=aggregate, tunnels=tunnels)
 
 
 def _failed(sample: Sample, source: str, message: str) -> Sample:

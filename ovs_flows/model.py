@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 DATAPATH = "ovs-system"  # the kernel device that is the master of every port
+GRE_TYPES = ("gre", "ip6gre")
 TUNNEL_TYPES = frozenset({"vxlan", "gre", "geneve", "ip6gre", "erspan", "ip6erspan", "bareudp", "stt", "lisp", "gtpu"})
 
 

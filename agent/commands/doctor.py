@@ -27,7 +27,7 @@ def command(config_path: Path | None, as_json: bool) -> Exit:
 
     config = optional_config(config_path)
     require_root("doctor")
-    before, after = take_samples(_LOAD_SECONDS)
+    before, after = take_samples(_LOAD_SECONDS, tunnels=True)
     devices = [nic.device for nic in config.nics] if config else []
     examination = examine(before, after, (after.host.inventory or Inventory()).addresses_of(devices, former_names()))
     show_either(as_json, examination_json(examination), examination_lines(examination))

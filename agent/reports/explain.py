@@ -12,7 +12,6 @@ from agent.console.exits import Exit, Failure
 from agent.console.layout import paragraphs, table
 from agent.console.terminal import show
 from offload_checks.analysis.summary import (
-    brief_match,
     cause_lines,
     count,
     flow_json,
@@ -27,6 +26,7 @@ from offload_checks.causes.messages import Message, recognise
 from offload_checks.causes.table import CAUSES
 from offload_checks.dumps.saved import Dump, combine, common_version
 from offload_checks.model.flows import Verdict
+from offload_checks.model.shape import brief_match
 
 _PER_CAUSE = 5
 _MESSAGES_SHOWN = 10

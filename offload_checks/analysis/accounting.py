@@ -87,7 +87,7 @@ def tally_flows(verdicts: Iterable[Verdict], rates: bool) -> dict[str, FlowTally
         software = (flow.software_rate if rates else flow.software_packets) or 0
         # A stage that recirculates counts a packet in hardware even when the next stage sends it to the CPU.
         # Flows lack their actions only while every later stage is healthy, and then the first stands for all.
-        last_stage = flow.chain == 0 if flow.actions is None else "recirc(" not in flow.actions
+        last_stage = not flow.recirculates if flow.is_read else flow.chain == 0
         if last_stage and flow.hardware_packets:
             tally.hardware += packets - software
             tally.hardware_bytes += (packets - software) * (flow.bytes or 0) / (flow.packets or 1)

@@ -1,6 +1,5 @@
 """The flow part of a report, as text and as JSON. `check` and `explain` print the same."""
 
-import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -8,11 +7,7 @@ from typing import Any
 
 from offload_checks.causes.table import CAUSES
 from offload_checks.model.flows import Cause, Confidence, Flow, Verdict, count_by_key
-from ovs_flows.datapath import is_wildcard, terms
-
-_LONGEST_TEXT = 240
-_SHOWN_ELSEWHERE = ("in_port", "packet_type", "eth_type")
-_ZERO = re.compile(r"[0x]*|frag=no")
+from offload_checks.model.shape import brief_match
 
 
 @dataclass(frozen=True)
@@ -118,29 +113,6 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def _clip(text: str) -> str:
-    return text if len(text) <= _LONGEST_TEXT else text[: _LONGEST_TEXT - 3] + "..."
-
-
-def brief_match(match: str | None) -> str:
-    """The match without its wildcards, which are most of what `dump-flows -m` prints."""
-    kept = []
-    eth_type = ""
-    for name, arguments in terms(match):
-        fields = [
-            field
-            for field in (arguments or "").split(",")
-            if not is_wildcard(field.partition("=")[2].rstrip(")") or field) and not _ZERO.fullmatch(field)
-        ]
-        if name == "eth_type":
-            eth_type = "" if arguments in ("0x0800", "0x86dd", "0x0806") else f"eth_type({arguments})"
-        if name == "encap":
-            kept.append(brief_match(arguments) if (arguments or "").count("encap(") < 2 else "encap(...)")
-        elif name not in _SHOWN_ELSEWHERE and (fields or name in ("ipv4", "ipv6", "arp")):
-            kept.append(f"{name}({','.join(fields)})" if fields else name)
-    return ",".join(filter(None, [*kept, eth_type])) or "any"
-
-
 def _traffic(rate: float | None, packets: int | None) -> str:
     if rate is not None:
         return f"{rate:,.0f} pps" if rate >= 10 else f"{rate:.1f} pps"
@@ -157,7 +129,7 @@ def _flow_lines(verdict: Verdict, label: Callable[[str], str], evidence: str) ->
     traffic = _traffic(flow.software_rate, _cpu_packets(flow))
     yield "  - " + ", ".join(filter(None, (traffic, port, where, name or None)))
     if flow.match or flow.actions:
-        yield f"    {_clip(brief_match(flow.match))} -> {_clip(flow.actions or '?')}"
+        yield f"    {brief_match(flow.match)} -> {flow.actions or '?'}"
     if verdict.cause and verdict.cause.evidence != evidence:
         yield f"    Evidence: {verdict.cause.evidence}"
 

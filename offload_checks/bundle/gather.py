@@ -44,7 +44,7 @@ def _sample(interval: float, limit: float) -> Samples:
 
     def work() -> None:
         try:
-            answer.put(Samples(*take_samples(interval, aggregate=False)))
+            answer.put(Samples(*take_samples(interval, aggregate=False, tunnels=True)))
         except Exception as error:
             answer.put(error)
 

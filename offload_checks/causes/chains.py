@@ -1,6 +1,5 @@
 """Follows recirculation from a stage on the CPU to the stages after it."""
 
-import re
 from collections import defaultdict, deque
 from collections.abc import Sequence
 
@@ -11,11 +10,10 @@ from offload_checks.model.rates import leaks
 # Packets keep their input port from stage to stage, and hand-written chains reuse numbers across ports.
 Stage = tuple[str | None, int]
 
-_RECIRC = re.compile(r"recirc\((0x[0-9a-f]{1,8}|[1-9][0-9]{0,9})\)")
 
-
-def next_chains(flow: Flow) -> list[int]:
-    return [int(chain, 0) for chain in _RECIRC.findall(flow.actions or "")]
+def _later_stages(flow: Flow) -> list[Stage]:
+    """A scan reads every filter of a port that has a stage on the CPU, so an unread one is in no broken pipeline."""
+    return [(flow.in_port, chain) for chain in flow.next_chains] if flow.is_read else []
 
 
 def stage_name(chain: int) -> str:
@@ -57,11 +55,11 @@ def follow(flows: Sequence[Flow], causes: list[Cause | None]) -> None:
     for index, flow in enumerate(flows):
         if flow.chain:
             members[flow.in_port, flow.chain].append(index)
-        if flow.actions and "recirc(" in flow.actions:
+        if flow.is_read and flow.recirculates:
             if cause := causes[index]:
                 roots += [] if cause.expected else [(index, cause)]
             elif flow.place == "hardware" and not flow.chain:
-                fed_by_nic.update((flow.in_port, chain) for chain in next_chains(flow))
+                fed_by_nic.update(_later_stages(flow))
     _spread(fed_by_nic, flows, causes, members)
     roots.sort(key=lambda root: (_open_question(root[1]), flows[root[0]].place != "software", flows[root[0]].chain))
     seen: set[Stage] = set()
@@ -69,7 +67,7 @@ def follow(flows: Sequence[Flow], causes: list[Cause | None]) -> None:
         root = flows[index]
         if causes[index] is not root_cause:
             continue  # it has turned out to follow another stage
-        waiting = deque((root.in_port, chain) for chain in next_chains(root))
+        waiting = deque(_later_stages(root))
         blame = _blame(root, root_cause) if not seen.issuperset(waiting) else None
         while waiting:
             if (stage := waiting.popleft()) in seen:
@@ -79,7 +77,7 @@ def follow(flows: Sequence[Flow], causes: list[Cause | None]) -> None:
                 flow = flows[later]
                 if later != index and _follows(flow, causes[later], root, root_cause, stage in fed_by_nic):
                     causes[later] = blame
-                    waiting.extend((flow.in_port, chain) for chain in next_chains(flow))
+                    waiting.extend(_later_stages(flow))
 
 
 def _spread(
@@ -91,7 +89,7 @@ def _spread(
         for index in members.get(waiting.pop(), ()):
             flow = flows[index]
             if flow.place == "hardware" and causes[index] is None:
-                fresh = {(flow.in_port, chain) for chain in next_chains(flow)} - stages
+                fresh = set(_later_stages(flow)) - stages
                 stages |= fresh
                 waiting += fresh
 

@@ -1,6 +1,5 @@
 """Gives each flow its cause. Live checks, saved dumps and bundles all come through here."""
 
-import re
 from collections.abc import Sequence
 
 from msgspec.structs import replace
@@ -13,11 +12,10 @@ from offload_checks.causes.table import CAUSES, Clue
 from offload_checks.model.flows import Cause, Flow, Verdict
 from offload_checks.model.host import HostState
 from offload_checks.model.rates import leaks
-from offload_checks.model.shape import Shape, skeleton
+from offload_checks.model.shape import Shape
 from ovs_flows.version import parse_ovs_version
 from switchdev.drivers import all_drivers
 
-_PEER = re.compile(r"set\(tunnel\((?:[^()]{0,200}?,)?(?:ipv6_)?dst=([0-9a-f:.]+)")
 _MOST_MESSAGES = 100
 
 
@@ -36,7 +34,7 @@ class _Judge:
             messages=[message for message in recognised if message][:_MOST_MESSAGES],
             any_in_tc=bool(in_tc),
             any_in_hardware=any(flow.place == "hardware" for flow in flows),
-            tc_recirculates=any(flow.chain or "recirc(" in (flow.actions or "") for flow in in_tc),
+            tc_recirculates=any(flow.chain or (flow.is_read and flow.recirculates) for flow in in_tc),
         )
         self.known: dict[tuple[object, ...], Cause | None] = {}
 
@@ -44,16 +42,16 @@ class _Judge:
         if flow.orphaned:
             evidence = f"a filter on {flow.in_port or f'block {flow.block}'}"
             return Clue("orphaned-filter", evidence, case="egress" if flow.egress else "").cause()
-        actions = flow.actions or ""
         leaking = None
         if flow.place == "hardware":
             leaking = leaks(flow)
             # Without counters that tell, only conntrack can show in the text that packets reach the CPU.
-            if not leaking and (leaking is False or flow.packets == 0 or "ct" not in actions or flow.userspace):
+            may_show = leaking is None and flow.packets != 0 and not flow.userspace
+            if not leaking and not (may_show and flow.is_read and flow.uses_conntrack):
                 return None
-        peers = tuple(_PEER.findall(actions)) if self.host.routes and "tunnel(" in actions else ()
+        peers = tuple(flow.peers) if self.host.routes and flow.is_read else ()
         skip_hw = None if flow.handle is None and flow.count == 1 else flow.skip_hw
-        match, actions = skeleton(flow.match or ""), skeleton(actions)
+        match, actions = flow.outline
         key = (
             match,
             actions,

@@ -53,7 +53,7 @@ def _flood(shape: Shape) -> Clue | None:
         return None
     if destination.startswith("01:80:c2:00:00:"):
         return Clue("link-control", f"bridge group address {destination}")
-    stream = len(shape.outputs) == 1 or "recirc" in shape.names
+    stream = len(shape.outputs) == 1 or "recirc" in shape.names or not shape.actions
     if destination.startswith(_LINK_LOCAL) or "/" in destination or not stream:
         return Clue("flood", f"{'broadcast' if destination.startswith('ff:') else 'multicast'} to {destination}")
     return None

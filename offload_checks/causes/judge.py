@@ -108,10 +108,8 @@ def in_hardware(subject: Subject, leaking: bool | None) -> Cause | None:
 
 def _nic_refusals(subject: Subject) -> Iterator[Clue]:
     yield from host_rules.before_driver(subject)
-    other_driver = subject.nic is not None and subject.nic.driver != "mlx5_core"
     for rule in _DRIVER_RULES:
-        for clue in rule(subject):
-            yield clue._replace(confidence="likely") if other_driver and clue.id not in _ON_ANY_NIC else clue
+        yield from rule(subject)
 
 
 def _stage(subject: Subject) -> str:

@@ -150,8 +150,7 @@ def _encapsulation(subject: Subject) -> Iterator[Clue]:
             yield Clue("nic-action", f"set(tunnel(vxlan(gbp(...)))) needs {subject.needed_driver(_GBP)}", "likely")
         if header is None or not (port.tunnel.endswith("gre") or (port.kind == "unknown" and "tp_dst" not in header)):
             continue
-        flags = header.get("flags", "").split("|")
-        for flag in sorted({"csum", "seq"}.intersection(flags) | _gre_sequence(subject)):
+        for flag in sorted({"csum", "seq"}.intersection(output.tunnel_flags) | _gre_sequence(subject)):
             yield Clue("gre-checksum", f"{flag} on the GRE tunnel out of {port.name[:32]}")
     for route in subject.routes:
         if route.device is None or not route.unicast:

@@ -1,6 +1,5 @@
 """Joins tc's filters with OVS's flows, and tells an orphan from a flow that expired between the two dumps."""
 
-import re
 from collections.abc import Callable
 
 from msgspec.structs import replace
@@ -9,7 +8,6 @@ from offload_checks.model.flows import Flow, join
 from offload_checks.model.rates import by_identity
 
 _CONFIRMATIONS = 2
-_TUNNEL_FLAGS = re.compile(r"(set\(tunnel\((?:[^()]|\([^()]*\))*?flags\()([^()]*)\)")
 
 
 def reconcile(
@@ -36,15 +34,3 @@ def with_datapath_flows(in_tc: list[Flow], in_ovs: list[Flow]) -> list[Flow]:
     """A flow can move from tc to OVS's datapath between the dumps, and either dump can repeat one."""
     moved = {flow.ufid: flow for flow in in_ovs}
     return [*(flow for flow in in_tc if flow.orphaned or flow.count > 1 or flow.ufid not in moved), *moved.values()]
-
-
-def with_tunnel_checksum(flow: Flow) -> Flow:
-    """Show a checksum that the kernel's tunnel_key action has. An old OVS neither turns it off nor prints it."""
-    if flow.actions is None:
-        return flow
-
-    def add(found: re.Match[str]) -> str:
-        flags = [flag for flag in found[2].split("|") if flag]
-        return found[0] if "csum" in flags else f"{found[1]}{'|'.join([*flags, 'csum'])})"
-
-    return replace(flow, actions=_TUNNEL_FLAGS.sub(add, flow.actions))

@@ -16,7 +16,6 @@ from offload_checks.collect.aggregate import History, aggregated, by_software_pa
 from offload_checks.model.flows import Flow
 from offload_checks.model.rates import growth, leaks
 from offload_checks.model.sample import Hook
-from offload_checks.model.shape import skeleton
 from offload_checks.tc.describe import Describer, Text
 from offload_checks.tc.table import Table
 from switchdev.errors import HostError
@@ -37,7 +36,8 @@ class _Part(NamedTuple):
 class Filters:
     """Collects the flows of one scan. A filter that can't be described stays without text, and `errors` says why."""
 
-    def __init__(self, history: History, aggregate: bool) -> None:
+    def __init__(self, history: History, aggregate: bool, read_all: bool) -> None:
+        self._read_all = read_all
         self._history, self._aggregate, self._describer = history, aggregate, Describer()
         self._flows: list[Flow] = []
         self._outlined: list[tuple[Hook, int]] = []  # where in `_flows` those are that need a diagnosis
@@ -94,8 +94,9 @@ class Filters:
         try:
             describe([at for at, part in enumerate(parts) if part.needs_diagnosis])
             # The stage that broke a pipeline can be any flow of the port that recirculates, in hardware or not.
-            on_cpu: Iterator[Flow | Text | None] = chain(in_ovs, *map(set, outlines.values()))
-            if any(each and (each.chain or "recirc(" in (each.actions or "")) for each in on_cpu):
+            texts = filter(None, set(chain.from_iterable(outlines.values())))
+            on_cpu = chain(in_ovs, (Flow(chain=text.chain, actions=text.actions) for text in texts))
+            if self._read_all or any(flow.chain or not flow.is_read or flow.recirculates for flow in on_cpu):
                 describe([at for at, part in enumerate(parts) if at not in outlines and not part.table.like.orphaned])
         except HostError as error:
             self.errors.append(error)
@@ -111,6 +112,14 @@ def _by_text(hook: Hook, table: Table, texts: Sequence[Text | None]) -> Iterator
             yield from (each.having(**text.on(hook.port)) for _, each in used)
 
 
+def checksummed_actions(hook: Hook, tables: Sequence[Table]) -> Iterator[tuple[str | None, str]]:
+    """The UFID and actions of each filter that asks for a tunnel checksum."""
+    for table, texts in zip(tables, Describer().outlines(hook, tables, 0), strict=True):
+        for text, part in table.split(texts):
+            if text and any("csum" in output.tunnel_flags for output in Flow(actions=text.actions).outputs):
+                yield from ((flow.ufid, text.actions) for flow in part.flows())
+
+
 def _load(history: History, flow: Flow) -> tuple[int, int]:
     return growth(history.of(flow), flow)[1], flow.software_packets or 0
 
@@ -124,7 +133,7 @@ def outlined(flows: Iterable[Flow], history: History) -> list[Flow]:
         heapq.heappush(busiest, (_load(history, flow), position, flow))
         if len(busiest) > EXACT_DATAPATH_FLOWS:
             idle = heapq.heappop(busiest)[2]
-            texts = idle.in_port, skeleton(idle.match or ""), idle.actions
+            texts = idle.in_port, idle.outline[0], idle.actions
             port, match, actions = map(shared.setdefault, texts, texts)
             rest.append(replace(idle, in_port=port, match=match, actions=actions))
     return [flow for _, _, flow in sorted(busiest, key=lambda each: each[1])] + rest

@@ -2,16 +2,17 @@
 
 import contextlib
 import ipaddress
-import re
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import TypeVar
 
+from msgspec import structs
+
 from offload_checks.collect.aggregate import AggregatedSample, History
 from offload_checks.collect.counters import read_counters
-from offload_checks.collect.from_ovs import reconcile, with_datapath_flows, with_tunnel_checksum
-from offload_checks.collect.from_tc import Filters, outlined
+from offload_checks.collect.from_ovs import reconcile, with_datapath_flows
+from offload_checks.collect.from_tc import Filters, checksummed_actions, outlined
 from offload_checks.collect.refreshes import await_refreshes, read_dated
 from offload_checks.collect.sources.conntrack import read_conntrack
 from offload_checks.collect.sources.eswitch_log import read_leaked_tables
@@ -27,7 +28,7 @@ from offload_checks.tc.table import Table, grouped
 from ovs_flows import appctl
 from ovs_flows.database import read_switch
 from ovs_flows.errors import OvsError
-from ovs_flows.model import Switch
+from ovs_flows.model import GRE_TYPES, TUNNEL_TYPES, Switch
 from switchdev.drivers import can_lose_slow_path
 from switchdev.errors import HostError
 from switchdev.inventory import observe
@@ -36,7 +37,6 @@ from switchdev.routes import routes_to
 
 SMALL_HOST = 2000  # filters; up to here OVS is asked for the text of each
 _PEER_LIMIT = 1024
-_TUNNEL_DESTINATION = re.compile(r"set\(tunnel\([^()]*?\b(?:ipv6_)?dst=([0-9a-f.:]+)")
 
 T = TypeVar("T")
 
@@ -46,6 +46,7 @@ def take_sample(
     *,
     timeout: float = 10,
     all_text: bool = False,
+    tunnels: bool = False,
     aggregate: bool = True,
     retry: bool = True,
     dated: bool = True,
@@ -55,6 +56,7 @@ def take_sample(
 
     With `retry` off, a source that timed out in `previous` is not waited for again.
     Above SMALL_HOST filters, only flows that need a diagnosis get their match and actions, unless `all_text` is set.
+    All get their actions where a tunnel's errors need that, and with `tunnels` also where only its warnings do.
     With `aggregate`, filters that share a verdict may come as one flow. `previous` must have been taken the same way.
     Rates need both samples `dated`. The later one then waits, if it must, for the driver to refresh its counters.
     """
@@ -79,7 +81,9 @@ def take_sample(
         scan.fail("datapath_flows", scan.failures["datapath"])
     else:
         scan.read("datapath_flows", lambda: scan.read_datapath_flows(offloading, all_text))
-    scan.describe_the_rest()
+    host = replace(host, kernel=scan.read("kernel", read_kernel) or Kernel(), datapath_ports=scan.ports)
+    devices = [port for port in scan.ports or () if port.type in TUNNEL_TYPES]
+    scan.describe_the_rest(read_all=any(tunnels or scan.hides_faults(device, host) for device in devices))
 
     at_risk = inventory is not None and any(map(can_lose_slow_path, inventory.nics))
     leaked_tables = scan.read("kernel_log", lambda: read_leaked_tables() if at_risk else ()) or ()
@@ -87,7 +91,6 @@ def take_sample(
     host = replace(
         host,
         qdiscs=scan.qdiscs,
-        datapath_ports=scan.ports,
         upcalls=scan.upcalls,
         cpus=cpus,
         vswitchd_pid=scan.pid,
@@ -189,9 +192,9 @@ class _Scan:
                 "Save `ovs-appctl dpctl/dump-flows -m` and report this as a bug in inhw."
             )
 
-    def describe_the_rest(self) -> None:
+    def describe_the_rest(self, read_all: bool) -> None:
         """The filters that OVS was not asked about, or could not be."""
-        start, filters = time.monotonic(), Filters(self.history, self._aggregate)
+        start, filters = time.monotonic(), Filters(self.history, self._aggregate, read_all)
         in_ovs = grouped((flow.in_port for flow in self._in_ovs), self._in_ovs)
         for hook, tables in self._undescribed.items():
             filters.add(hook, tables, in_ovs.get(hook.port, ()))
@@ -201,6 +204,19 @@ class _Scan:
             self.fail("tc", error, seconds)
         else:
             self.sources["tc"] = Source(seconds)
+
+    def hides_faults(self, tunnel: DatapathPort, host: HostState) -> bool:
+        """Whether healthy filters may hold the only evidence against this tunnel device. See doctor/tunnels.py."""
+        tables = (table for hook, each in self.tables.items() if hook.port == tunnel.name for table in each)
+        inbound = {table.like.place for table in tables}
+        inbound.update(flow.place for flow in self._in_ovs if flow.in_port == tunnel.name)
+        interfaces = host.switch.interface.values() if host.switch else ()
+        return (
+            inbound == {"software"}
+            or tunnel.type in GRE_TYPES
+            or "openvswitch" in host.kernel.out_of_tree
+            or any(each.options.get("remote_ip") == "flow" for *_, each in interfaces)
+        )
 
     def _is_small(self, filters: int) -> bool:
         if "tc" in self.failures:  # OVS may know of filters that we could not read
@@ -218,8 +234,7 @@ class _Scan:
         for hook, flows in filters.items():
             del self._undescribed[hook]
             self.history.recall(hook, flows)
-        if len(self.flows) <= SMALL_HOST and any(port.type in ("gre", "ip6gre") for port in self.ports or ()):
-            self._show_tunnel_checksums()
+        self._show_gre_checksums()
 
     def _owned(self, ports: set[str]) -> set[str | None]:
         """OVS owns a shared block when it has any of the block's devices."""
@@ -233,10 +248,14 @@ class _Scan:
     def _dump_again(self, flows: list[Flow]) -> list[Flow]:
         return [flow for hook in self._hooks_of(flows) for flow in read_filters(hook).flows]
 
-    def _show_tunnel_checksums(self) -> None:
-        hooks = self._hooks_of(flow for flow in self.flows if "set(tunnel(" in (flow.actions or ""))
-        ufids = {ufid for hook in hooks for ufid in read_filters(hook, terse=False).checksummed}
-        self.flows = [with_tunnel_checksum(flow) if flow.ufid in ufids else flow for flow in self.flows]
+    def _show_gre_checksums(self) -> None:
+        """tc adds a checksum unless it is told not to. An old OVS neither tells it nor prints the checksum."""
+        devices = [port.name for port in self.ports or () if port.type in GRE_TYPES]
+        hooks = self._hooks_of(flow for name in devices for flow in self.flows if flow.is_read and flow.sends_to(name))
+        found = dict(each for hook in hooks for each in checksummed_actions(hook, self.tables.get(hook, ())))
+        self.flows = [
+            structs.replace(flow, actions=found[flow.ufid]) if flow.ufid in found else flow for flow in self.flows
+        ]
 
 
 def _with_surroundings(scan: _Scan, host: HostState) -> HostState:
@@ -246,24 +265,21 @@ def _with_surroundings(scan: _Scan, host: HostState) -> HostState:
             scan.fail("inventory", f"{nic.pci}: could not read its eswitch: {nic.eswitch_error}")
     nics = [nic for nic in inventory.nics if nic.eswitch]
     uplinks = [inventory.link[nic.uplink] for nic in nics if nic.uplink in inventory.link]
-    actions = [flow.actions for flow in scan.flows if flow.actions]
-    peers = _tunnel_peers(host.switch or Switch(), actions)
-    tracked = any("ct(" in text or "ct," in text for text in actions)
+    read = {flow.actions: flow for flow in scan.flows if flow.is_read}.values()
+    peers = _tunnel_peers(host.switch or Switch(), read)
+    tracked = any(flow.uses_conntrack for flow in read)
     return replace(
         host,
-        kernel=scan.read("kernel", read_kernel) or Kernel(),
         routes=scan.read("routes", lambda: routes_to(peers) if peers else {}) or {},
         udp_tunnel_ports=scan.read("udp_tunnels", lambda: read_udp_tunnel_ports(uplinks)) or {},
         conntrack=scan.read("conntrack", lambda: read_conntrack(nic.pci for nic in nics) if tracked else None),
     )
 
 
-def _tunnel_peers(switch: Switch, actions: Iterable[str]) -> list[str]:
+def _tunnel_peers(switch: Switch, flows: Iterable[Flow]) -> list[str]:
     """With remote_ip=flow, only the flows name the peers."""
     peers = dict.fromkeys(interface.options.get("remote_ip", "") for _, _, interface in switch.interface.values())
-    for text in actions:
-        if "set(tunnel(" in text:
-            peers.update(dict.fromkeys(_TUNNEL_DESTINATION.findall(text)))
+    peers.update((peer, None) for flow in flows for peer in flow.peers)
     return [peer for peer in peers if _is_address(peer)][:_PEER_LIMIT]
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from offload_checks.doctor.facts import CannotCheck, Facts
 from offload_checks.doctor.table import CHECKS, Check, Severity
+from offload_checks.model.flows import NotRead
 from offload_checks.model.sample import Sample
 
 
@@ -41,7 +42,7 @@ def examine(
         try:
             for problem in check.run(facts):
                 findings.setdefault((check.id, problem.subject), Finding(check.id, check.severity, *problem))
-        except CannotCheck as gap:
+        except (CannotCheck, NotRead) as gap:
             unchecked.append(Unchecked(check.id, str(gap)))
     ranked = sorted(findings.values(), key=lambda finding: finding.severity != "error")
     return Examination(tuple(ranked), tuple(unchecked), len(checks))

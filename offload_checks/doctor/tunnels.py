@@ -7,13 +7,9 @@ from offload_checks.doctor.facts import CannotCheck, Facts, Problem, Problems, c
 from offload_checks.doctor.software import matches_tunnel_flags
 from offload_checks.model.flows import Flow, count_by_key
 from offload_checks.model.host import DatapathPort, UdpTunnelPort
-
-_GRE = ("gre", "ip6gre")
-_ENCAP = re.compile(r"set\(tunnel\((?P<fields>[^()]*)flags\((?P<flags>[^()]*)\)\)\),(?P<device>[^,()]+)")
-_PEER = re.compile(r"(?:^|,)(?:ipv6_)?dst=([^,]+)")
-_IP = ("eth_type(0x0800)", "eth_type(0x86dd)")
-# Matches that give a driver another reason to refuse a flow from a tunnel.
-_DEMANDING = re.compile(r"frag=(?:first|later)|geneve\(|gbp\(|\+oam|sctp\(|icmp(?:v6)?\((?!type=0/0,code=0/0)")
+from offload_checks.model.shape import IPV4, IPV6, Shape
+from ovs_flows.model import GRE_TYPES
+from switchdev.drivers import driver_of
 
 
 def vxlan_port_unregistered(facts: Facts) -> Problems:
@@ -42,7 +38,8 @@ def vxlan_port_unregistered(facts: Facts) -> Problems:
                 "A tunnel device from OVS's out-of-tree module may never announce its port.",
             )
     for uplink, device in untold:
-        if not any(flow.place == "hardware" and _touches(flow, device) for flow in facts.after.flows):
+        in_nic = (flow for flow in facts.after.flows if flow.place == "hardware")
+        if not any(flow.in_port == device.name or _sends_to(flow, device) for flow in in_nic):
             raise CannotCheck(
                 f"{uplink} does not list its UDP tunnel ports, and no flow of {device.name} is in hardware to show "
                 "that the NIC knows the port. Run again while the tunnel carries traffic."
@@ -61,7 +58,7 @@ def decap_not_offloaded(facts: Facts) -> Problems:
         if not encaps:
             continue
         trap = matches_tunnel_flags(facts)
-        if trap and all(nic.driver == "mlx5_core" for nic in facts.switchdev_nics):
+        if trap and all(driver_of(nic).follows_flow_rules for nic in facts.switchdev_nics):
             continue  # that alone explains it, and has its own finding
         yield Problem(
             device.name,
@@ -76,16 +73,19 @@ def decap_not_offloaded(facts: Facts) -> Problems:
 
 def _nic_should_take(facts: Facts, flow: Flow, device: DatapathPort) -> bool:
     """Whether a flow from a tunnel is so plain that any driver that got it would accept it."""
-    target = facts.inventory.eswitch_ports.get(flow.actions or "")
-    match = flow.match or ""
+    shape = Shape(*flow.outline, later_stage=bool(flow.chain))
+    target = facts.inventory.eswitch_ports.get(flow.outputs[0].port) if flow.outputs else None
+    flags = shape.fields.get("tunnel.flags", "")
     return (
         (flow.layer == "tc" or facts.switch.other_config.get("tc-policy") == "skip_sw")
         and not (flow.skip_hw or flow.chain)
-        and target is not None
-        and target.vf is not None
-        and any(kind in match for kind in _IP)
-        and not _DEMANDING.search(match)
-        and not (device.type in _GRE and "+csum" in match)
+        and len(shape.actions) == 1
+        and bool(target and target.vf)
+        and shape.eth_type in (IPV4, IPV6)
+        # Each of these gives a driver another reason to refuse a flow from a tunnel.
+        and shape.fragment not in ("first", "later")
+        and not (shape.keys & {"sctp", "icmp", "icmpv6"} or shape.fields.keys() & {"tunnel.geneve", "tunnel.vxlan"})
+        and not ("+oam" in flags or (device.type in GRE_TYPES and "+csum" in flags))
     )
 
 
@@ -98,14 +98,12 @@ def device_drops_tc_packets(facts: Facts) -> Problems:
         compat = link is not None and (link.kind or "").startswith("ovs_")
         if not compat and "openvswitch" not in facts.host.kernel.out_of_tree:
             continue
-        senders = [
-            flow
-            for flow in facts.after.flows
-            if flow.layer == "tc" and flow.software_packets and _sends_to(flow, device)
-        ]
+        on_cpu = (flow for flow in facts.after.flows if flow.layer == "tc" and flow.software_packets)
+        # A device of that module is a fault whoever sends to it, so there a flow that was not read is no obstacle.
+        senders = [flow for flow in on_cpu if (flow.is_read or not compat) and _sends_to(flow, device)]
         sent = sum(flow.software_packets or 0 for flow in senders)
         counters = facts.after.counters.ports.get(device.name)
-        # Where the module wraps the kernel's tunnel drivers it is harmless, so there only the counters convict it.
+        # Where the module wraps the kernel's tunnel drivers it is harmless, and only counters can show a fault.
         if not compat:
             facts.require("tc", "counters")
             if not (sent and counters and counters.tx_dropped >= sent):
@@ -123,17 +121,17 @@ def device_drops_tc_packets(facts: Facts) -> Problems:
 
 
 def unasked_gre_checksum(facts: Facts) -> Problems:
-    ports = [tunnel.interface for tunnel in facts.tunnels if tunnel.interface.type in _GRE]
+    ports = [tunnel.interface for tunnel in facts.tunnels if tunnel.interface.type in GRE_TYPES]
     if not ports:
         return
-    devices = {device.name for device in facts.tunnel_devices if device.type in _GRE}
     peers = count_by_key(
-        (peer[1], flow)
+        (output.tunnel.get("dst") or output.tunnel.get("ipv6_dst"), flow)
+        for device in facts.tunnel_devices
+        if device.type in GRE_TYPES
         for flow in facts.flows
-        if flow.actions and "csum" in flow.actions and not flow.orphaned
-        for encap in _ENCAP.finditer(flow.actions)
-        if encap["device"] in devices and "csum" in encap["flags"].split("|")
-        if (peer := _PEER.search(encap["fields"]))
+        if _sends_to(flow, device)
+        for output in flow.outputs
+        if output.tunnel and output.port == device.name and "csum" in output.tunnel_flags
     )
     for address, count in peers.items():
         # Any of these may have made the flow, so one that asks for a checksum accounts for it.
@@ -152,7 +150,7 @@ def unasked_gre_checksum(facts: Facts) -> Problems:
 def gre_options(facts: Facts) -> Problems:
     for _, _, interface in facts.tunnels:
         asked = [name for name in ("csum", "seq") if interface.options.get(name) == "true"]
-        if asked and interface.type in _GRE:
+        if asked and interface.type in GRE_TYPES:
             yield Problem(
                 interface.name,
                 f"it sets {listed(f'options:{name}=true' for name in asked)}, which mlx5 can't offload for GRE",
@@ -161,8 +159,4 @@ def gre_options(facts: Facts) -> Problems:
 
 
 def _sends_to(flow: Flow, device: DatapathPort) -> bool:
-    return flow.actions is not None and device.name in flow.actions and device.name in flow.actions.split(",")
-
-
-def _touches(flow: Flow, device: DatapathPort) -> bool:
-    return flow.in_port == device.name or _sends_to(flow, device)
+    return not flow.orphaned and flow.sends_to(device.name)

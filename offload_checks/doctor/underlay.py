@@ -1,6 +1,5 @@
 """Checks of the way from a tunnel to its peer: route, next hop and MTU."""
 
-import re
 from collections.abc import Iterator
 from functools import cache, partial
 
@@ -9,7 +8,6 @@ from offload_checks.doctor.facts import Facts, Problem, Problems, Tunnel, listed
 from ovs_flows.model import Interface, Port
 from switchdev.model import Link, Nic, Route
 
-_ENCAP_PEER = re.compile(r"set\(tunnel\([^()]*?\b(?:ipv6_)?dst=([0-9a-f.:]+)")
 _INNER_ETHERNET, _VLAN_TAG, _GRE_FIELD = 14, 4, 4
 _TUNNEL_HEADER = {"vxlan": 16, "geneve": 16, "gre": 4, "ip6gre": 4}  # with UDP's, where there is one
 
@@ -46,12 +44,7 @@ def unresolved_neighbour(facts: Facts) -> Problems:
 
 
 def _peers_in_use(facts: Facts) -> set[str]:
-    return {
-        peer
-        for flow in facts.flows
-        if flow.actions and flow.software_packets and not flow.orphaned
-        for peer in _ENCAP_PEER.findall(flow.actions)
-    }
+    return {peer for flow in facts.flows if flow.software_packets and not flow.orphaned for peer in flow.peers}
 
 
 def mtu_headroom(facts: Facts) -> Problems:

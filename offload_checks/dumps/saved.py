@@ -9,13 +9,12 @@ from msgspec.structs import replace
 from offload_checks.dumps import context, tc_json, tc_text, text
 from offload_checks.dumps.flower import Record, flower_flow
 from offload_checks.dumps.unwrap import Unwrapper, flow_start
-from offload_checks.model.flows import Flow, join
+from offload_checks.model.flows import Flow, join, with_port_names
 from ovs_flows.version import find_ovs_version
 
 _OVS_LOG = re.compile(r"\|[0-9]{5,10}\|[\w()-]{1,80}\|[A-Z]{3,4}\|")
 # A wrapped log line that ends like this goes on with a flow, which was not dumped.
 _BEFORE_QUOTED_FLOW = re.compile(r"(?:put\[[a-z\]\[]{1,30}|flow_(?:del|get|dump))(?: \([\w ]{1,40}\))?$")
-_PORT_NUMBER = re.compile(r"(?<![^,])[0-9]+(?![^,])")
 _MOST_MESSAGES = 1000
 
 # Gives None for a line that names no cause, and equal values for lines that repeat one message.
@@ -182,13 +181,6 @@ def read_dump(data: bytes, recognise: Recogniser) -> Dump:
     return _Reader(recognise).read(text.lines(data))
 
 
-def _named(flow: Flow, names: dict[str, str]) -> Flow:
-    if flow.in_port not in names:
-        return flow
-    actions = flow.actions and _PORT_NUMBER.sub(lambda found: names.get(found[0], found[0]), flow.actions)
-    return replace(flow, in_port=names[flow.in_port], actions=actions)
-
-
 def _add_once(filters: dict[object, Flow], flow: Flow) -> None:
     where = (flow.ufid, flow.chain, flow.priority, flow.handle)
     earlier = filters.get(where)
@@ -215,7 +207,7 @@ def combine(dumps: list[Dump]) -> list[Flow]:
     names = dict(pairs)
     # Two names for one number mean two hosts, and no telling which flow is whose.
     if names and len(names) == len(pairs):
-        return join(filters.values(), (_named(flow, names) for flow in datapath_flows.values()))
+        return join(filters.values(), (with_port_names(flow, names) for flow in datapath_flows.values()))
     return join(filters.values(), datapath_flows.values())
 
 

@@ -1,20 +1,33 @@
 """The one model of a flow, whether it came from netlink, from ovs-vswitchd or from a saved dump.
 
-A host holds up to 200,000 of these, so they are msgspec structs, and a match stays text until a
-diagnosis needs it. Support bundles store them: a new field needs a default and an old one keeps its name.
+A host holds up to 200,000 of these, so they are msgspec structs, and match and actions stay text.
+Only this package looks inside that text. Others ask a Flow, or a Shape for the whole of it.
+Support bundles store flows, so a new field needs a default and an old one keeps its name.
 """
 
+import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Literal, TypeVar
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from offload_checks.model.shape import Output, Shape, match_fields, skeleton
+
 Place = Literal["hardware", "software", "unknown"]
 Layer = Literal["tc", "ovs"]
 Confidence = Literal["certain", "likely", "unknown"]
 K = TypeVar("K")
+
+_RECIRC = re.compile(r"recirc\((0x[0-9a-f]{1,8}|[1-9][0-9]{0,9})\)")
+_PEER = re.compile(r"set\(tunnel\((?:[^()]{0,200}?,)?(?:ipv6_)?dst=([0-9a-f:.]+)")
+_CONNTRACK = re.compile(r"ct(?<![^,(]ct)(?:_clear)?(?![^,()])")
+_PORT_NUMBER = re.compile(r"(?<![^,])[0-9]+(?![^,])")
+
+
+class NotRead(Exception):
+    """Something was asked about the actions of a flow whose actions were never read."""
 
 
 class Flow(Struct, frozen=True, gc=False, omit_defaults=True):
@@ -28,7 +41,7 @@ class Flow(Struct, frozen=True, gc=False, omit_defaults=True):
     hardware_packets: int | None = None  # None when the source doesn't split its count
     bytes: int | None = None
     chain: int = 0  # the tc chain, which is OVS's recirc_id
-    # Both in OVS's datapath syntax, into which tc's text is translated. None when the source gave none.
+    # Both in OVS's datapath syntax, into which tc filters are translated. None means not read, and never empty.
     match: str | None = None
     actions: str | None = None
     # Where the filter hangs. `handle` is None for a flow that only OVS reported.
@@ -52,6 +65,48 @@ class Flow(Struct, frozen=True, gc=False, omit_defaults=True):
         if self.hardware_packets is not None:
             return max(self.packets - self.hardware_packets, 0)
         return self.packets if self.place == "software" else None
+
+    @property
+    def outline(self) -> tuple[str, str]:
+        """The match and the actions without addresses and ids. Flows with one outline have one Shape."""
+        return skeleton(self.match or ""), skeleton(self.actions or "")
+
+    def matches(self, field: str, value: str) -> bool:
+        return self.match is not None and value in self.match and match_fields(self.match).get(field) == value
+
+    @property
+    def is_read(self) -> bool:
+        """Healthy filters of a large host are only counted. The questions below raise NotRead for those."""
+        return self.actions is not None
+
+    def _actions(self) -> str:
+        if self.actions is None:
+            raise NotRead(f"the actions of the flows from {self.in_port} were not read")
+        return self.actions
+
+    @property
+    def next_chains(self) -> list[int]:
+        return [int(chain, 0) for chain in _RECIRC.findall(self._actions())]
+
+    @property
+    def recirculates(self) -> bool:
+        return "recirc(" in self._actions()
+
+    @property
+    def uses_conntrack(self) -> bool:
+        return _CONNTRACK.search(self._actions()) is not None
+
+    @property
+    def peers(self) -> list[str]:
+        """The addresses that it encapsulates to."""
+        return _PEER.findall(self._actions())
+
+    @property
+    def outputs(self) -> tuple[Output, ...]:
+        return Shape("", self._actions(), later_stage=False).outputs
+
+    def sends_to(self, port: str) -> bool:
+        return port in self._actions() and port in re.split("[,()]", self._actions())
 
 
 class Aggregate(Flow, frozen=True, gc=False):
@@ -109,6 +164,14 @@ def merge(tc_filter: Flow, datapath_flow: Flow) -> Flow:
         match=datapath_flow.match or tc_filter.match,
         actions=datapath_flow.actions or tc_filter.actions,
     )
+
+
+def with_port_names(flow: Flow, names: Mapping[str, str]) -> Flow:
+    """`names` is by datapath port number."""
+    if flow.in_port is None or flow.in_port not in names:
+        return flow
+    actions = flow.actions and _PORT_NUMBER.sub(lambda found: names.get(found[0], found[0]), flow.actions)
+    return replace(flow, in_port=names[flow.in_port], actions=actions)
 
 
 def join(tc_filters: Iterable[Flow], datapath_flows: Iterable[Flow]) -> list[Flow]:

@@ -18,6 +18,8 @@ _ID = re.compile(r"0x(?:(?<=_id\(0x)|(?<=irc\(0x)|(?<=hash\(0x)|(?<=zone\(0x)|(?
 _CT_FLAGS = {"new": 1, "est": 2, "rel": 4, "rpl": 8, "inv": 0x10, "trk": 0x20, "snat": 0x40, "dnat": 0x80}
 _BARE_ACTIONS = frozenset({"drop", "ct", "ct_clear", "pop_vlan", "pop_eth", "pop_nsh"})
 _END_A_TABLE = frozenset({"ct", "meter"})
+_SHOWN_ELSEWHERE = ("in_port", "packet_type", "eth_type")
+_ZERO = re.compile(r"[0x]*|frag=no")
 _DEEPEST = 8
 _CACHED = 1 << 14
 
@@ -43,11 +45,11 @@ def _fields(term: Term) -> dict[str, str]:
 
 
 @lru_cache(_CACHED)
-def _match_fields(text: str, level: int = 0) -> dict[str, str]:
+def match_fields(text: str, level: int = 0) -> dict[str, str]:
     fields: dict[str, str] = {}
     for term in terms(text):
         if term.name == "encap" and level < _DEEPEST:
-            inner = _match_fields(term.arguments or "", level + 1)
+            inner = match_fields(term.arguments or "", level + 1)
             fields |= {f"c{name}" if name.startswith("vlan") else name: value for name, value in inner.items()}
         elif term.name == "vlan" and not _fields(term):
             fields["vlan"] = term.arguments or ""
@@ -69,6 +71,25 @@ def _flat_actions(text: str, level: int = 0) -> tuple[Term, ...]:
     return tuple(flat)
 
 
+def brief_match(match: str | None) -> str:
+    """The match without its wildcards, which are most of what `dump-flows -m` prints."""
+    kept = []
+    eth_type = ""
+    for name, arguments in terms(match):
+        fields = [
+            field
+            for field in (arguments or "").split(",")
+            if not is_wildcard(field.partition("=")[2].rstrip(")") or field) and not _ZERO.fullmatch(field)
+        ]
+        if name == "eth_type":
+            eth_type = "" if arguments in ("0x0800", "0x86dd", "0x0806") else f"eth_type({arguments})"
+        if name == "encap":
+            kept.append(brief_match(arguments) if (arguments or "").count("encap(") < 2 else "encap(...)")
+        elif name not in _SHOWN_ELSEWHERE and (fields or name in ("ipv4", "ipv6", "arp")):
+            kept.append(f"{name}({','.join(fields)})" if fields else name)
+    return ",".join(filter(None, [*kept, eth_type])) or "any"
+
+
 @dataclass(frozen=True)
 class Output:
     port: str
@@ -76,6 +97,10 @@ class Output:
     to_host: bool  # tc said that this is an internal port
     changes: int  # how many actions before it have changed the packet
     fresh_header: bool  # the tunnel header was set since the output before
+
+    @property
+    def tunnel_flags(self) -> list[str]:
+        return (self.tunnel or {}).get("flags", "").split("|")
 
 
 @dataclass(frozen=True)
@@ -87,8 +112,10 @@ class Rewrite:
 
 
 class Shape:
+    """OVS writes `drop` for no actions, so a shape without `actions` is one whose actions are not known."""
+
     def __init__(self, match: str, actions: str, later_stage: bool) -> None:
-        self.fields = _match_fields(match)
+        self.fields = match_fields(match)
         self.actions = _flat_actions(actions)
         self.later_stage = later_stage
         self.names = frozenset(term.name for term in self.actions if not self.is_port(term))
@@ -203,7 +230,7 @@ class Shape:
             "later-stage": self.later_stage,
             "rewrite": bool(self.rewrites),
             "output": bool(self.outputs),
-            "no-output": not self.outputs and "recirc" not in self.names,
+            "no-output": bool(self.actions) and not self.outputs and "recirc" not in self.names,
             "mirror": len(self.outputs) > 1,
             "fragment": self.fragment is not None,
             "not-ip": self.eth_type not in (IPV4, IPV6),

@@ -50,15 +50,12 @@ class Ports(NamedTuple):
 
 def direction(flow: Flow, feature: Feature, ports: Ports) -> Literal["there", "back"] | None:
     """None for any other flow, including those that carry the peer's own test."""
-    _, found, addresses = (flow.match or "").partition("ipv4(")
-    fields = addresses.partition(")")[0].split(",")
-    if not found or flow.orphaned:
+    if flow.orphaned:
         return None
     if flow.in_port == ports.sender:
-        return "there" if f"dst={feature.receiver}" in fields else None
-    from_peer = f"tun_id={TUNNEL_KEY:#x}" in (flow.match or "")
-    returning = from_peer if feature.is_tunnel else flow.in_port == ports.receiver
-    return "back" if returning and f"src={feature.receiver}" in fields else None
+        return "there" if flow.matches("ipv4.dst", feature.receiver) else None
+    returning = flow.matches("tunnel.tun_id", hex(TUNNEL_KEY)) if feature.is_tunnel else flow.in_port == ports.receiver
+    return "back" if returning and flow.matches("ipv4.src", feature.receiver) else None
 
 
 def judge(

@@ -21,7 +21,7 @@ def rows_of(lists: Iterable[list[bytes]]) -> Iterator[Rows]:
                 columns = batch.columns(layout.cookie)
                 if not all(handles := columns.handle):
                     columns = Columns(*(array(each.typecode, compress(each, handles)) for each in columns))
-                yield Rows(columns, layout.in_hw, layout.skip_hw, layout.tunnel_checksum)
+                yield Rows(columns, layout.in_hw, layout.skip_hw)
 
 
 class _Batch:

@@ -15,16 +15,13 @@ class HookFilters:
     def __init__(self, hook: Hook) -> None:
         self._hook = hook
         self._tables: dict[tuple[bool, bool], Table] = {}
-        self.checksummed: set[str | None] = set()  # UFIDs whose tunnel_key asks for a checksum; not in a terse dump
 
     def add(self, decoded: Iterable[Rows]) -> None:
         hook = self._hook
-        for columns, in_hw, skip_hw, tunnel_checksum in decoded:
+        for columns, in_hw, skip_hw in decoded:
             place: Place = "hardware" if in_hw else "software"
             like = Flow(None, hook.port, place, "tc", block=hook.block, egress=hook.egress, skip_hw=skip_hw)
             table = Table(like, columns)
-            if tunnel_checksum:
-                self.checksummed.update(flow.ufid for flow in table.flows())
             if (whole := self._tables.setdefault((in_hw, skip_hw), table)) is not table:
                 for column, more in zip(whole.columns, columns, strict=True):
                     column.extend(more)

@@ -20,7 +20,6 @@ LAYOUTS_PER_LENGTH = 16  # bounds a search, so that a dump of ever new layouts s
 
 _SKIP_HW, _IN_HW = 1, 4
 _BASIC, _BASIC_HW, _PKT64 = 1, 7, 8
-_TUNNEL_KEY_NO_CSUM = 10
 
 Span = tuple[int, int]  # start and end
 
@@ -35,7 +34,6 @@ class Layout:
     counters: tuple[tuple[Span | None, Span | None, Span | None], ...]  # bytes, packets, hardware packets
     in_hw: bool
     skip_hw: bool
-    tunnel_checksum: bool
 
 
 _known: dict[int, tuple[Layout, ...]] = {}
@@ -81,7 +79,6 @@ def _learn(message: bytes) -> Layout:
         # NOT_IN_HW is set at birth and never cleared, so only IN_HW tells.
         bool(walk.flags & _IN_HW),
         bool(walk.flags & _SKIP_HW),
-        walk.tunnel_checksum,
     )
 
 
@@ -93,7 +90,6 @@ class _Walk:
         self.cookie: int | None = None
         self.counters: list[tuple[Span | None, Span | None, Span | None]] = []
         self.flags = 0
-        self.tunnel_checksum = False
 
     def filter(self) -> None:
         top = self._nest(TCMSG.size, len(self.message))
@@ -113,9 +109,6 @@ class _Walk:
         has_ufid = end - start == UFID_SIZE
         if has_ufid and self.cookie is None:
             self.cookie = start
-        if kind == b"tunnel_key\0" and ACT_OPTIONS in action:
-            no_checksum = self._nest(*action[ACT_OPTIONS]).get(_TUNNEL_KEY_NO_CSUM)
-            self.tunnel_checksum |= self._constant(no_checksum) == b"\0"
         # A police action without a cookie is a meter, whose counters all its flows share.
         if ACT_STATS in action and (has_ufid or kind != b"police\0"):
             self._statistics(*action[ACT_STATS])

@@ -44,7 +44,6 @@ class Rows(NamedTuple):
     columns: Columns
     in_hw: bool
     skip_hw: bool
-    tunnel_checksum: bool = False  # never told by a terse dump
 
 
 class Table(Struct, frozen=True):

@@ -268,7 +268,7 @@ def test_endless_output_is_cut(monkeypatch):
 def on_a_host(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("os.geteuid", lambda: 0)
-    monkeypatch.setattr(gather, "take_samples", lambda _, aggregate: (BUNDLE.samples.before, BUNDLE.samples.after))
+    monkeypatch.setattr(gather, "take_samples", lambda _, **options: (BUNDLE.samples.before, BUNDLE.samples.after))
     monkeypatch.setattr(gather, "commands_for", lambda _: [Command("ip.txt", ("echo", "dev", "br-acme"))])
     Path("inhw.toml").write_text("acme = 1")
     return ["bundle", "--config", "inhw.toml", "-o", "b.tar.gz"]
@@ -294,7 +294,7 @@ def test_bad_usage_writes_nothing(on_a_host, arguments, message, capsys):
 
 
 def test_raw_text_is_kept_when_sampling_itself_fails(on_a_host, monkeypatch, capsys):
-    monkeypatch.setattr(gather, "take_samples", lambda _, aggregate: msgspec.json.decode(b"?"))
+    monkeypatch.setattr(gather, "take_samples", lambda _, **options: msgspec.json.decode(b"?"))
     assert run(on_a_host) == Exit.BLIND
     assert "sampling the host failed" in capsys.readouterr().err
     with open("b.tar.gz", "rb") as file:

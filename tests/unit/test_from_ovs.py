@@ -4,7 +4,7 @@ import itertools
 
 from msgspec.structs import replace
 
-from offload_checks.collect.from_ovs import reconcile, with_datapath_flows, with_tunnel_checksum
+from offload_checks.collect.from_ovs import reconcile, with_datapath_flows
 from offload_checks.model.flows import Flow
 
 
@@ -40,9 +40,3 @@ def test_a_filter_that_stays_and_that_ovs_denies_is_an_orphan():
 def test_a_flow_that_moved_to_the_ovs_datapath_counts_once():
     moved = replace(tc(1, "software"), layer="ovs")
     assert [flow.layer for flow in with_datapath_flows([tc(1)], [moved, moved])] == ["ovs"]
-
-
-def test_the_kernels_checksum_is_added_to_the_tunnel_flags_once():
-    flow = with_tunnel_checksum(Flow(actions="set(tunnel(tun_id=0x1,dst=192.0.2.1,flags(df|key))),gre_sys"))
-    assert flow.actions == "set(tunnel(tun_id=0x1,dst=192.0.2.1,flags(df|key|csum))),gre_sys"
-    assert with_tunnel_checksum(flow) == flow

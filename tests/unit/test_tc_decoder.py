@@ -112,12 +112,6 @@ def test_a_total_that_wrapped_before_its_hardware_part_keeps_the_software_count(
     assert flow.software_packets == 20
 
 
-def test_a_tunnel_checksum_is_noted():
-    for no_checksum, noted in ((b"\0", 1), (b"\1", 0)):
-        message = flower(action("tunnel_key", cookie=None, options=attr(10, no_checksum)), action())
-        assert len(decoded(datagram([message]), terse=False).checksummed) == noted
-
-
 def test_hooks_name_a_shared_block_once_and_ask_only_clsact_for_egress():
     def qdisc(index, kind, block=b""):
         return struct.pack("=B3xiIII", 0, index, 0, 0, 0) + attr(1, kind + b"\0") + block
