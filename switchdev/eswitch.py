@@ -1,6 +1,7 @@
 """An eswitch's settings. Where devlink lacks one, MLNX_OFED and DOCA-Host offer it as a file in sysfs."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from switchdev import devlink, sysfs
@@ -15,12 +16,12 @@ def _compat_file(uplink: str, setting: str) -> Path:
     return sysfs.net_device(uplink) / "compat/devlink" / _COMPAT_FILES[setting]
 
 
-def read_compat(uplink: str, known: Eswitch | None) -> tuple[Eswitch | None, dict[str, ParamValue]]:
-    """The eswitch with what devlink did not tell filled in, and the parameters that the files hold."""
+def with_compat(nic: Nic, uplink: str) -> Nic:
+    """Fill in from the files what devlink did not tell."""
     found = {name: text for name in _COMPAT_FILES if (text := sysfs.read(_compat_file(uplink, name)))}
-    params: dict[str, ParamValue] = {STEERING: found.pop(STEERING)} if STEERING in found else {}
-    found |= {name: value for name, value in (vars(known) if known else {}).items() if value}
-    return Eswitch(**found) if "mode" in found else None, params
+    nic = replace(nic, params={STEERING: found.pop(STEERING)}) if STEERING in found else nic
+    found |= {name: value for name, value in (vars(nic.eswitch) if nic.eswitch else {}).items() if value}
+    return replace(nic, eswitch=Eswitch(**found), eswitch_error=None) if "mode" in found else nic
 
 
 def set_field(nic: Nic, field: str, value: str) -> None:

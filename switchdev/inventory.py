@@ -10,8 +10,8 @@ from switchdev import devlink, ethtool, links, pci, representors
 from switchdev.devlink import Ports
 from switchdev.drivers import driver_of
 from switchdev.errors import HostError
-from switchdev.eswitch import read_compat
-from switchdev.model import Eswitch, Inventory, Link, Nic, Queues
+from switchdev.eswitch import with_compat
+from switchdev.model import Inventory, Link, Nic, Queues
 
 T = TypeVar("T")
 
@@ -35,25 +35,20 @@ def _complete(nic: Nic, all_links: Sequence[Link], ports: Ports) -> Nic:
     by_index = {link.index: link for link in all_links}
     uplink = by_index.get(ports.uplink or 0) or representors.find_uplink(nic.pci, all_links)
     found = {vf: by_index[index] for vf, index in ports.representors.items() if index in by_index}
-    eswitch, error = _eswitch(nic)
+    try:
+        nic = replace(nic, eswitch=devlink.read_eswitch(nic.pci))
+    except HostError as error:  # a failed read is never taken for "no eswitch", nor for legacy mode
+        nic = replace(nic, eswitch_error=str(error))
+    macs: dict[int, str] = {}
     if uplink:
         found = found or representors.find_representors(uplink, all_links)
-    eswitch, params = read_compat(uplink.name, eswitch) if uplink else (eswitch, {})
-    nic = replace(nic, eswitch=eswitch, eswitch_error=None if eswitch else error)
-    macs = (_ask(nic, partial(links.read_vf_macs, uplink)) if uplink and nic.vfs else None) or {}
-    queues = _ask(nic, partial(ethtool.queues, uplink.name)) if uplink and nic.may_have_eswitch else None
-    return replace(
-        nic,
-        uplink=uplink.name if uplink else None,
-        switch_id=uplink.switch_id if uplink else None,
-        ipv6=uplink is not None and links.ipv6_enabled(uplink.name),
-        queues=queues or Queues(),
-        params=params,
-        vfs=tuple(
-            replace(vf, mac=macs.get(vf.index), representor=found[vf.index].name if vf.index in found else None)
-            for vf in nic.vfs
-        ),
-    )
+        nic = with_compat(replace(nic, uplink=uplink.name, switch_id=uplink.switch_id), uplink.name)
+        macs = (_ask(nic, partial(links.read_vf_macs, uplink)) if nic.vfs else None) or {}
+        queues = _ask(nic, partial(ethtool.queues, uplink.name)) if nic.may_have_eswitch else None
+        nic = replace(nic, ipv6=links.ipv6_enabled(uplink.name), queues=queues or Queues())
+    names = {index: link.name for index, link in found.items()}
+    vfs = tuple(replace(vf, mac=macs.get(vf.index), representor=names.get(vf.index)) for vf in nic.vfs)
+    return replace(nic, vfs=vfs)
 
 
 def _with_params(nics: list[Nic]) -> list[Nic]:
@@ -65,14 +60,6 @@ def _with_params(nics: list[Nic]) -> list[Nic]:
         params = {nic.pci: devlink.read_named_params(nic.pci, driver_of(nic).runtime_params) for nic in ours}
         error = str(failure)
     return [replace(nic, params=nic.params | params.get(nic.pci, {}), params_error=error) for nic in nics]
-
-
-def _eswitch(nic: Nic) -> tuple[Eswitch | None, str | None]:
-    """A failed read is kept apart from "no eswitch", and is never taken for legacy mode."""
-    try:
-        return devlink.read_eswitch(nic.pci), None
-    except HostError as error:
-        return None, str(error)
 
 
 def _ask(nic: Nic, read: Callable[[], T]) -> T | None:

@@ -35,6 +35,7 @@ class Driver:
 
     offload_option: str | None = None  # the kernel options without which it has no tc offload, or none of conntrack
     conntrack_option: str | None = None
+    conntrack_count_file: str | None = None  # under /sys, with {} for the PF: the connections that are in the NIC
     follows_flow_rules = False  # whether the rules in offload_checks/causes were read from this driver's source
     can_lose_slow_path = False  # see offload_checks/doctor/slow_path.py
     counts_flows = True  # whether it tells tc how many packets each offloaded filter took

@@ -43,6 +43,7 @@ class Mlx5(Driver):
     )
     offload_option = "MLX5_CLS_ACT"
     conntrack_option = "MLX5_TC_CT"
+    conntrack_count_file = "kernel/debug/mlx5/{}/ct/offloaded"
     follows_flow_rules = True
     can_lose_slow_path = True
 
