@@ -59,7 +59,7 @@ def test_doctor_finds_a_renamed_pf(monkeypatch, tmp_path, capsys):
 
     (config := tmp_path / "config.toml").write_text(PLAIN.replace("03:00.0", "enp3s0f0"))
     monkeypatch.setattr("os.geteuid", lambda: 0)
-    monkeypatch.setattr("offload_checks.check.take_samples", lambda _: (None, doctor_hosts.healthy()))
+    monkeypatch.setattr("offload_checks.check.take_samples", lambda *_, **__: (None, doctor_hosts.healthy()))
     assert findings() == ["nic-missing"]
     journal.save(journal.Journal(aliases={"enp3s0f0": PFS[0]}))
     assert findings() == []
