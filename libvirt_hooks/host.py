@@ -11,12 +11,14 @@ from ovs_flows.database import transact
 from ovs_flows.errors import OvsError
 from ovs_flows.pair_ports import BACK, FRONT, REPRESENTOR, PairPort, Ports, read_ports
 from ovs_flows.steering import Installed, Layout, Rule, Steering
+from ovs_flows.writer import transact_and_wait
 from store.config import Config
 from store.leases import Lease
 from switchdev import inventory, sysfs, usage
 
 IFACE_ID, KEPT_IFACE_ID, VM_NAME, TAP_KEY = "iface-id", "inhw-iface-id", "vm-name", "inhw-tap"
 POOL_SECONDS = 10.0
+VSWITCHD_SECONDS = 20
 IFF_UP = 0x1
 
 
@@ -82,7 +84,7 @@ class LinuxHost:
             ids = {VM_NAME: lease.name, "attached-mac": lease.mac, TAP_KEY: tap.uuid}
             ids |= {KEPT_IFACE_ID: tap.ids[IFACE_ID]} if IFACE_ID in tap.ids else {}
             operations = pair_ports.adding(lease.vf, tap, representor, ids, roles)
-        pair_ports.transact_and_wait(operations)
+        transact_and_wait(operations, VSWITCHD_SECONDS)
 
     def steer(self, lease: Lease, state: Steering) -> None:
         ports = read_ports()
@@ -132,7 +134,7 @@ class LinuxHost:
         # Deleting the front makes the bridge forget that the VM was behind it. The representor goes last, as
         # the record that there are rules to remove.
         if patches := [port for role, port in own.items() if role != REPRESENTOR]:
-            pair_ports.transact_and_wait(pair_ports.removing(patches))
+            transact_and_wait(pair_ports.removing(patches), VSWITCHD_SECONDS)
         for bridge in steered:
             openflow.commit(bridge, [steering.removal(cookie)])
         if REPRESENTOR in own:

@@ -54,11 +54,6 @@ def spec_of(switch: Switch, name: str) -> PortSpec | None:
     return PortSpec(bridge.name, interface.type, options, port.tag, port.trunks, port.protected, source)
 
 
-def commit(switch: Switch, changes: Changes) -> None:
-    """Make the changes, and wait until ovs-vswitchd has acted on them."""
-    writer.transact_and_wait(operations(switch, changes))
-
-
 def operations(switch: Switch, changes: Changes) -> list[Operation]:
     found = [writer.replace_keys(DATABASE, None, "other_config", changes.options)] if changes.options else []
     for number, (name, bridge) in enumerate(changes.bridges.items()):

@@ -16,7 +16,6 @@ REPRESENTOR, FRONT, BACK = "representor", "front", "back"
 POLICY = ("tag", "trunks", "vlan_mode", "protected")
 # Only a reserved VLAN, so that the patch between front and back is no loop when Open vSwitch has lost our rules.
 DEAD_END = {"trunks": 4095}
-WAIT_SECONDS = 20
 COLUMNS = {
     DATABASE: ["external_ids"],
     "Bridge": ["name", "ports", "fail_mode", "controller", "protocols", "stp_enable", "rstp_enable"],
@@ -121,7 +120,3 @@ def copying_policy(tap: PairPort, port: PairPort) -> Operation:
 
 def labelling(port: PairPort, key: str, value: str | None) -> Operation:
     return writer.replace_keys("Interface", port.name, "external_ids", {key: value})
-
-
-def transact_and_wait(operations: Iterable[Operation]) -> None:
-    writer.transact_and_wait(operations, WAIT_SECONDS)

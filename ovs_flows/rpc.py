@@ -63,13 +63,7 @@ class Connection:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def close(self) -> None:
         self._socket.close()
-
-    def fileno(self) -> int:
-        return self._socket.fileno()
 
     def request(self, method: str, params: list[Any]) -> Any:
         """Return the call's result. Notifications that arrive meanwhile are kept for `notifications`."""
@@ -122,11 +116,11 @@ class Connection:
             raise OvsError(f"{self._daemon} refused {method}: {' '.join(str(reply['error']).split())}")
         return reply.get("result")
 
-    def notifications(self, wait: float = 0) -> list[Message]:
-        """Return what the peer sent unasked, waiting up to `wait` seconds if there is nothing yet."""
+    def notifications(self) -> list[Message]:
+        """Return what the peer sent unasked."""
         try:
             if not self._inbox:
-                self._receive(time.monotonic() + max(wait, 0.001))
+                self._receive(time.monotonic() + 0.001)
         except TimeoutError:
             pass
         except OSError as error:

@@ -8,7 +8,7 @@ from agent.bringup.resolve import Resolved
 from agent.bringup.settings import Setting, Values, device_settings
 from agent.bringup.steps import ABSENT, Kind, Step
 from offload_checks.tc import sweep
-from ovs_flows import changes, service
+from ovs_flows import changes, service, writer
 from ovs_flows.changes import BridgeSpec, PortSpec, spec_of
 from ovs_flows.model import DATAPATH
 from store.journal import Key
@@ -19,7 +19,8 @@ def commit(host: Observed, values: Sequence[tuple[Key, Any]]) -> None:
     def of(kind: Kind) -> dict[str, Any]:
         return {needed(key.name or key.item): value for key, value in values if key.kind == kind}
 
-    changes.commit(needed(host.switch), changes.Changes(of(Kind.OVS_OPTION), of(Kind.BRIDGE), of(Kind.PORT)))
+    wanted = changes.Changes(of(Kind.OVS_OPTION), of(Kind.BRIDGE), of(Kind.PORT))
+    writer.transact_and_wait(changes.operations(needed(host.switch), wanted))
     _announce_members(host, of(Kind.PORT))
 
 
