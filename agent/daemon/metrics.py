@@ -11,11 +11,13 @@ from agent.daemon.catalog import METRICS
 from agent.daemon.state import State
 from offload_checks.analysis.accounting import host_packets
 from ovs_flows.vm_names import vms_by_port
+from store.leases import Tally
 from switchdev.model import Inventory
 
 Series = tuple[str, tuple[object, ...], float]  # name, label values in the catalog's order, value
 
 VERSION = version("inhw")
+MIGRATION_RESULTS = ("completed", "cancelled", "failed", "unknown")
 
 
 def exposition(state: State, now: float) -> bytes:
@@ -108,7 +110,22 @@ def _drift(state: State, now: float) -> Iterator[Series]:
 
 
 def _vms(state: State, now: float) -> Iterator[Series]:
-    return state.vms.series() if state.vms else iter(())
+    if (vms := state.vms) is None:
+        return
+    yield "inhw_vm_reconcile_success", (), vms.ok
+    if vms.ledger is None:
+        return
+    yield "inhw_vm_drained", (), vms.ledger.drained
+    yield "inhw_pool_leased_vfs", (), len(vms.ledger.leases)
+    for pf, count in vms.free.items():
+        yield "inhw_pool_free_vfs", (pf,), count
+    for guest in vms.ledger.guests.values():
+        for mac, nic in guest.nics.items():
+            yield "inhw_vm_nic_info", (guest.name, mac, nic.steering, nic.reason), 1
+    for result in MIGRATION_RESULTS:
+        tally = vms.ledger.migrations.get(result, Tally())
+        yield "inhw_migrations_total", (result,), tally.count
+        yield "inhw_migration_seconds_total", (result,), tally.seconds
 
 
 def _service(state: State, now: float) -> Iterator[Series]:

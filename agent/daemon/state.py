@@ -7,10 +7,10 @@ from typing import Generic, Literal, NamedTuple, TypeVar
 
 from agent.daemon.digest import FlowCounts, FlowRates, PortCause
 from agent.daemon.traffic import PortTotals
-from agent.daemon.vm_metrics import VmMetrics
 from offload_checks.analysis.accounting import PortTraffic
 from offload_checks.model.host import HostState
 from offload_checks.model.sample import Source
+from store.leases import Ledger
 
 STALE_AFTER_READS = 3
 # Keeps a short interval from calling data stale during one slow read.
@@ -72,6 +72,13 @@ class Scans:
     cpu_seconds: float = 0
     interval: float = 0
     stretched: bool = False
+
+
+@dataclass(frozen=True)
+class VmMetrics:
+    ok: bool
+    ledger: Ledger | None = None
+    free: dict[str, int] = field(default_factory=dict)  # by PF
 
 
 @dataclass(frozen=True)

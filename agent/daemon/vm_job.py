@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from agent.daemon.log import Conditions
-from agent.daemon.vm_metrics import VmMetrics
+from agent.daemon.state import VmMetrics
 from agent.vms import pool_offer
 from libvirt_hooks import vfs
 from libvirt_hooks.connection import Connection, Failover

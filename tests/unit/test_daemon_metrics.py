@@ -17,9 +17,8 @@ from agent.daemon import scan_jobs
 from agent.daemon.catalog import METRICS
 from agent.daemon.inventory_cache import InventoryCache
 from agent.daemon.metrics import exposition
-from agent.daemon.state import Drift, Expiring, SharedState, State
+from agent.daemon.state import Drift, Expiring, SharedState, State, VmMetrics
 from agent.daemon.traffic import account_between_scans, add_traffic
-from agent.daemon.vm_metrics import VmMetrics
 from agent.reports.top import screen
 from offload_checks.analysis.accounting import FlowTally, Paths
 from offload_checks.analysis.assessment import assess
