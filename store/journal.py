@@ -52,12 +52,8 @@ class Journal:
         """Add changes. A setting that is changed again keeps its first original."""
         entries = {change.key: change for change in self.changes}
         for change in changes:
-            known = entries.get(change.key)
-            if known:
-                written = tuple(dict.fromkeys((*known.written, *change.written)))
-                entries[change.key] = replace(known, written=written)
-            else:
-                entries[change.key] = change
+            known = entries.get(change.key, change)
+            entries[change.key] = replace(known, written=tuple(dict.fromkeys((*known.written, *change.written))))
         return replace(self, changes=tuple(entries.values()))
 
     def in_boot(self, boot_id: str) -> "Journal":
