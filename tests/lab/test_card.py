@@ -251,7 +251,7 @@ REFUSED = [
     ),
     ("pf0vf0", "flower action mirred egress redirect dev veth0", OFF_SWITCH),
     ("pf0vf0", "flower action mirred egress redirect dev p1", OFF_SWITCH),
-    ("p0", "flower action mirred egress redirect dev p1", "devices are not the same uplink, can't offload forwarding"),
+    ("p0", "flower action mirred egress redirect dev p1", OFF_SWITCH),
     ("pf0vf1", f"flower {OUT}", "can't forward from a VF to itself"),
     ("pf0vf0", f"flower action mirred egress mirror dev pf0vf1 {OUT}", "can't duplicate output to same device"),
     ("pf0vf0", encap("csum", "gt"), ""),
@@ -273,6 +273,7 @@ REFUSED = [
 ]
 
 TO_THE_HOST = "action skbedit ptype host action mirred ingress redirect dev br0"
+SET_TWO = "action pedit ex munge ip src set 192.0.2.9 munge ip dst set 192.0.2.10 pipe"
 
 # For a capability, a rule that needs it, and what the driver says without it.
 WITHHELD = {
@@ -281,7 +282,7 @@ WITHHELD = {
         f"flower action vlan push id 5 action vlan push id 6 {OUT}",
         "firmware vlan actions is not supported",
     ),
-    "max_modify_header_actions": (f"{TCP} {SET_TTL} {OUT}", "too many pedit actions, can't offload"),
+    "max_modify_header_actions": (f"{TCP} {SET_TWO} {OUT}", "too many pedit actions, can't offload"),
     "ignore_flow_level": ("flower action goto chain 9", "Requested destination chain is out of supported range"),
 }
 BY_PORT = f"{TCP} dst_port 9 {OUT}"
@@ -297,11 +298,12 @@ class TestRefusals:
         assert offer(devices, "pf0vf0", rule) == (True, "")
 
     def test_a_vxlan_port_that_the_firmware_refuses(self, devices):
-        add, rule = "ip link add vx2 up type vxlan external dstport 8472; sleep 0.5", encap("dst_port 8472", "vx2")
+        rule = encap("dst_port 8472", "vx2")
         with devices.firmware(fail="ADD_VXLAN_UDP_DPORT:all"):
-            devices.sh(add)
+            devices.sh("ip link add vx2 up type vxlan external dstport 8472; sleep 0.5")
             assert offer(devices, "pf0vf0", rule) == (False, "vxlan udp dport was not registered with the HW")
-        devices.sh(f"ip link del vx2; {add}")
+        # The kernel asks again at the next change of ports. Deleting the refused port would make the driver warn.
+        devices.sh("ip link add vx3 up type vxlan external dstport 8473; sleep 0.5")
         assert offer(devices, "pf0vf0", rule) == (True, "")
 
 
@@ -317,7 +319,9 @@ def start_afresh(host, eswitch="", **controls):
 
 class TestOtherCards:
     def test_withheld_capabilities(self, devices):
-        start_afresh(devices, without=":".join(WITHHELD))
+        # The driver needs one rewrite for itself, to enter switchdev mode.
+        lacking = ":".join(WITHHELD.keys() - {"max_modify_header_actions"})
+        start_afresh(devices, without=lacking, capabilities="max_modify_header_actions=1")
         said = {name: offer(devices, "pf0vf0", rule) for name, (rule, _) in WITHHELD.items()}
         assert said == {name: (False, message) for name, (_, message) in WITHHELD.items()}
 
@@ -329,13 +333,15 @@ class TestOtherCards:
 
     def test_a_card_that_offloads_internal_ports(self, devices):
         start_afresh(devices, capabilities="reg_c_preserve=1")
-        mirrored = offer(devices, "br0", f"flower action mirred egress mirror dev p0 {OUT}", "egress")
+        mirrored = offer(devices, "br0", f"flower action mirred egress mirror dev pf0vf0 {OUT}", "egress")
         assert mirrored == (False, "Rules with internal port can have only one destination")
         decapsulated = offer(devices, "vx", f"{DECAP} enc_dst_port 4789 {TO_THE_HOST}")
         assert decapsulated == (False, "Forwarding from tunnel/internal port to internal port is not supported")
 
     def test_no_tunnels_in_encap_mode_none(self, devices):
         start_afresh(devices, eswitch="encap-mode none")
+        # Without its neighbour the rule would only lead to the slow path, which the firmware takes.
+        devices.sh("ip neighbour add 198.51.100.2 lladdr 02:00:00:00:00:22 dev p0")
         assert offer(devices, "pf0vf0", encap("dst_port 4789", "vx")) == (False, "")
 
     def test_a_pf_that_manages_no_eswitch_and_forwards_nothing_in_legacy_mode(self, devices):
@@ -343,4 +349,7 @@ class TestOtherCards:
             devices.sh("reload_driver")
         assert "not supported" in refusal(devices, f"devlink dev eswitch set pci/{devices.pf0} mode switchdev")
         devices.sh(listen("p0") + "ethtool -K p0 hw-tc-offload on")
-        assert offer(devices, "p0", "flower action mirred egress redirect dev p1") == (False, OFF_SWITCH)
+        assert offer(devices, "p0", "flower action mirred egress redirect dev p1") == (
+            False,
+            "hairpin is not supported",
+        )
