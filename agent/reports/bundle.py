@@ -1,6 +1,5 @@
 """What `inhw explain` prints for a bundle: the reports of `check` and `doctor`, from the samples in it."""
 
-import io
 from dataclasses import asdict, replace
 from datetime import UTC, datetime
 
@@ -41,7 +40,7 @@ def with_report(bundle: Bundle) -> Bundle:
 
 def explain_bundle(data: bytes, name: str, as_json: bool) -> Exit:
     try:
-        return _explain(read(io.BytesIO(data)), as_json)
+        return _explain(read(data), as_json)
     except BundleError as error:
         raise Failure(Exit.USAGE, plain(f"{name}: {error}")) from error
     except OverflowError as error:

@@ -9,6 +9,13 @@ from offload_checks.causes.table import CAUSES
 from offload_checks.model.flows import Cause, Confidence, Flow, Verdict, count_by_key
 from offload_checks.model.shape import brief_match
 
+# These attributes are published as JSON keys, so they keep their names.
+_CAUSE_KEYS = ("id", "evidence", "fix", "confidence", "expected")
+_FLOW_KEYS = (
+    *("ufid", "in_port", "place", "layer", "packets", "software_packets", "bytes", "rate", "software_rate"),
+    *("chain", "orphaned", "match", "actions"),
+)
+
 
 @dataclass(frozen=True)
 class Group:
@@ -76,33 +83,12 @@ def summarize(verdicts: Sequence[Verdict], skipped: int = 0) -> dict[str, Any]:
 
 
 def cause_json(cause: Cause | Group) -> dict[str, Any]:
-    return {
-        "id": cause.id,
-        "evidence": cause.evidence,
-        "fix": cause.fix,
-        "confidence": cause.confidence,
-        "expected": cause.expected,
-    }
+    return {key: getattr(cause, key) for key in _CAUSE_KEYS}
 
 
 def flow_json(verdict: Verdict) -> dict[str, Any]:
-    flow = verdict.flow
-    return {
-        "ufid": flow.ufid,
-        "in_port": flow.in_port,
-        "place": flow.place,
-        "layer": flow.layer,
-        "packets": flow.packets,
-        "software_packets": flow.software_packets,
-        "bytes": flow.bytes,
-        "rate": flow.rate,
-        "software_rate": flow.software_rate,
-        "chain": flow.chain,
-        "orphaned": flow.orphaned,
-        "match": flow.match,
-        "actions": flow.actions,
-        "cause": verdict.cause and cause_json(verdict.cause),
-    }
+    cause = verdict.cause and cause_json(verdict.cause)
+    return {key: getattr(verdict.flow, key) for key in _FLOW_KEYS} | {"cause": cause}
 
 
 def group_json(group: Group) -> dict[str, Any]:

@@ -5,7 +5,6 @@ import io
 import tarfile
 import zlib
 from collections.abc import Collection, Mapping
-from typing import IO
 
 FOLDER = "inhw-bundle/"
 MAX_BYTES = 1 << 30  # unpacked, all members together
@@ -42,12 +41,11 @@ def pack(members: Mapping[str, bytes], mtime: int) -> bytes:
     return stream.getvalue()
 
 
-def unpack(stream: IO[bytes], wanted: Collection[str] | None = None) -> dict[str, bytes]:
+def unpack(data: bytes, wanted: Collection[str] | None = None) -> dict[str, bytes]:
     """Read the wanted members (None: all) into memory, and the rest only to reach gzip's checksum."""
-    head = stream.read(len(_GZIP))
-    source = _Rejoined(head, stream)
+    source = io.BytesIO(data)
     try:
-        return _members(gzip.GzipFile(fileobj=source) if head == _GZIP else io.BufferedReader(source), wanted)
+        return _members(gzip.GzipFile(fileobj=source) if data.startswith(_GZIP) else source, wanted)
     except (EOFError, OSError, zlib.error, tarfile.HeaderError) as error:
         raise damaged(str(error)) from error
 
@@ -87,19 +85,3 @@ def _take(source: io.BufferedIOBase, size: int) -> bytes:
     if len(data) < size:
         raise damaged("it ends early")
     return data
-
-
-class _Rejoined(io.RawIOBase):
-    """A stream with its first bytes put back, since a pipe can't seek."""
-
-    def __init__(self, head: bytes, rest: IO[bytes]) -> None:
-        self._head, self._rest = head, rest
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: "memoryview") -> int:  # type: ignore[override]
-        data, self._head = self._head[: len(buffer)], self._head[len(buffer) :]
-        data += self._rest.read(len(buffer) - len(data))
-        buffer[: len(data)] = data
-        return len(data)

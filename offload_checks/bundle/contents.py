@@ -5,7 +5,7 @@ VERSION, and a reader for the old one.
 """
 
 from dataclasses import dataclass, field
-from typing import IO, TypeVar
+from typing import TypeVar
 
 import msgspec
 
@@ -59,8 +59,8 @@ def encode(bundle: Bundle) -> bytes:
     return archive.pack(members, int(bundle.samples.after.time))
 
 
-def read(stream: IO[bytes]) -> Bundle:
-    members = archive.unpack(stream, (MANIFEST, SAMPLES))
+def read(data: bytes) -> Bundle:
+    members = archive.unpack(data, (MANIFEST, SAMPLES))
     found = _decode(members, MANIFEST, _Versioned).version
     if found != VERSION:
         raise BundleError(f"the bundle has format version {found}, and this inhw reads {VERSION}. Use a newer inhw.")

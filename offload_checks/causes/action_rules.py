@@ -59,7 +59,7 @@ def mixes(subject: Subject) -> Iterator[Clue]:
 def _verdict(subject: Subject) -> Iterator[Clue]:
     """Only the last hardware table decides where the packet goes."""
     shape, last = subject.shape, subject.shape.tables[-1]
-    names = {term.name for term in last}
+    names, needed = {term.name for term in last}, subject.driver_may_predate(_CT_AS_A_TABLE)
     if any(map(shape.is_port, last)):
         if "drop" in names:
             yield Clue("nic-action", "an output and then drop", "likely")
@@ -72,15 +72,14 @@ def _verdict(subject: Subject) -> Iterator[Clue]:
         if names <= _NO_VERDICTS:
             # A paste may have lost the last action.
             yield Clue("nic-action", f"no output or drop after {last[-1]}", "likely")
-    elif shape.actions[-1].name == "ct" and not shape.outputs and subject.driver_may_predate(_CT_AS_A_TABLE):
-        yield Clue("nic-action", f"ct(...) as the last action needs {subject.needed_driver(_CT_AS_A_TABLE)}", "likely")
+    elif shape.actions[-1].name == "ct" and not shape.outputs and needed:
+        yield Clue("nic-action", f"ct(...) as the last action needs {needed}", "likely")
 
 
 def _stages(subject: Subject) -> Iterator[Clue]:
     shape = subject.shape
     tracked = sum(term.name == "ct" for term in shape.actions)
-    if subject.kernel and subject.driver_may_predate(_CT_AS_A_TABLE):
-        needed = subject.needed_driver(_CT_AS_A_TABLE)
+    if subject.kernel and (needed := subject.driver_may_predate(_CT_AS_A_TABLE)):
         if tracked > 1:
             yield Clue("nic-action", f"{tracked} ct actions in one flow need {needed}", "likely")
         if tracked and any(map(shape.is_port, shape.tables[0])):

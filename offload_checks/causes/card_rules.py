@@ -44,6 +44,6 @@ def _lack(subject: Subject, since: tuple[int, int, int]) -> str | None:
     card = model(subject.nic) if subject.nic else None
     if card in BEFORE_CONNECTX_6_DX:
         return f"a ConnectX-6 Dx or later, and this is a {card}"
-    if subject.driver_may_predate(since):
-        return subject.needed_driver(since) + (", and a ConnectX-6 Dx or later" if card is None else "")
+    if needed := subject.driver_may_predate(since):
+        return needed + (", and a ConnectX-6 Dx or later" if card is None else "")
     return None if card else "a ConnectX-6 Dx or later"

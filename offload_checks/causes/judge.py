@@ -31,14 +31,19 @@ _SILENT = {
 _CARD_DEPENDENT = ("decap", "encap", "recirc", "ct", "meter", "check_pkt_len", "rewrite", "vlan-action", "mirror")
 # Roughly as mlx5 goes through a filter, so that the cause is the one that the driver would name.
 _DRIVER_RULES = (
-    path_rules.arrival,
+    path_rules.off_eswitch_input,
+    path_rules.from_host,
+    path_rules.decapsulation,
     packet_rules.refusals,
     card_rules.policing,
     rewrite_rules.while_parsing,
     action_rules.vlans,
-    path_rules.departure,
+    path_rules.outputs,
+    path_rules.to_host,
+    path_rules.duplicates,
     rewrite_rules.after_parsing,
-    path_rules.tunnels,
+    path_rules.encapsulation,
+    path_rules.tunnel_devices,
     action_rules.mixes,
 )
 _ON_ANY_NIC = ("port-off-eswitch", "internal-port", "unicast-flood")

@@ -7,9 +7,7 @@ from offload_checks.causes.packet_rules import NEW_CONNECTIONS
 from offload_checks.causes.subject import Subject
 from offload_checks.causes.table import Clue
 from offload_checks.model.host import Connections
-from offload_checks.model.shape import GRE, ICMP, ICMPV6, SCTP, TCP, UDP
-
-_NAMES = {ICMP: "icmp", ICMPV6: "icmpv6", SCTP: "sctp", TCP: "tcp", UDP: "udp", GRE: "gre"}
+from offload_checks.model.shape import GRE, PROTOCOL_NAMES, TCP, UDP
 
 
 def inevitable(subject: Subject) -> Iterator[Clue]:
@@ -18,7 +16,7 @@ def inevitable(subject: Subject) -> Iterator[Clue]:
     if shape.helper:
         yield Clue("ct-helper", shape.helper)
     if _uses_conntrack(subject) and shape.protocol not in (None, TCP, UDP, GRE):
-        yield Clue("ct-protocol", f"{_NAMES.get(shape.protocol or 0, f'proto={shape.protocol}')} through ct")
+        yield Clue("ct-protocol", f"{PROTOCOL_NAMES.get(shape.protocol or 0, f'proto={shape.protocol}')} through ct")
 
 
 def reasons(subject: Subject) -> Iterator[Clue]:
@@ -29,7 +27,8 @@ def reasons(subject: Subject) -> Iterator[Clue]:
             hop, state = route.gateway or route.destination, route.neighbour or "missing"
             yield Clue("tunnel-neighbour", f"the neighbour entry for {hop} on {route.device} is {state}")
     yield from inevitable(subject)
-    yield from path_rules.internal_port(subject)
+    yield from path_rules.from_host(subject)
+    yield from path_rules.to_host(subject)
     yield from path_rules.wrong_uplink(subject)
     if _uses_conntrack(subject):
         yield _missing_connection(subject)
@@ -45,7 +44,7 @@ def _missing_connection(subject: Subject) -> Clue:
     shape, conntrack = subject.shape, subject.host.conntrack
     table = conntrack.protocols if conntrack else {}
     if shape.protocol is not None:
-        table = {name: entries for name, entries in table.items() if name == _NAMES.get(shape.protocol)}
+        table = {name: entries for name, entries in table.items() if name == PROTOCOL_NAMES.get(shape.protocol)}
     behind = {name: entries.total - entries.hardware for name, entries in table.items()}
     worst = max(behind, key=behind.__getitem__, default=None)
     entries = table[worst] if worst else Connections()
@@ -72,7 +71,6 @@ def _one_way(subject: Subject, udp: Connections | None) -> Clue | None:
     if not commits and not shape.ct_state and "recirc" not in shape.names and shape.protocol == UDP:
         return Clue("ct-one-way-udp", "udp passes ct(...), and this flow commits no connection", "likely", "commit")
     waiting = udp.unreplied - udp.unreplied_hardware if udp else 0
-    if waiting and subject.driver_may_predate(NEW_CONNECTIONS):
-        needed = subject.needed_driver(NEW_CONNECTIONS)
+    if waiting and (needed := subject.driver_may_predate(NEW_CONNECTIONS)):
         return Clue("ct-one-way-udp", f"{waiting} udp connections have had no reply, which needs {needed}", "likely")
     return None

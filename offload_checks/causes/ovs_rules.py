@@ -117,11 +117,7 @@ def _matches(shape: Shape) -> Iterator[Clue]:
     if shape.eth_type is not None and shape.eth_type < _FIRST_ETHERTYPE:
         yield Clue("unsupported-match", "an 802.3 frame, which has no ethertype")
     for tag in ("vlan", "cvlan"):
-        partial = mask(fields.get(f"{tag}.vid"), 0xFFF) not in (0, 0xFFF) or mask(fields.get(f"{tag}.pcp"), 7) not in (
-            0,
-            7,
-        )
-        if partial:
+        if any(mask(fields.get(f"{tag}.{name}"), full) not in (0, full) for name, full in (("vid", 0xFFF), ("pcp", 7))):
             yield Clue("vlan-mask", shape.quote(tag))
         elif tag in fields:
             yield Clue("vlan-mask", f"{tag}() matches a tag, but neither its id nor its priority", "likely")

@@ -36,11 +36,10 @@ def _conntrack(subject: Subject) -> Iterator[Clue]:
         yield Clue("ct-unavailable", f"{used[0]}, and the kernel lacks CONFIG_{option}")
     if states := sorted(shape.ct_state & {"+rel", "+inv"}):
         yield Clue("ct-state", f"ct_state({''.join(states)})")
-    if "+new" in shape.ct_state and subject.driver_may_predate(NEW_CONNECTIONS):
-        yield Clue("ct-state-new", f"ct_state(+new) needs {subject.needed_driver(NEW_CONNECTIONS)}", "likely")
+    if "+new" in shape.ct_state and (needed := subject.driver_may_predate(NEW_CONNECTIONS)):
+        yield Clue("ct-state-new", f"ct_state(+new) needs {needed}", "likely")
     late = sorted(shape.ct_state & {"+rpl", "-rpl", "-rel", "-inv"})
-    if late and subject.kernel and subject.driver_may_predate(_MORE_STATES):
-        evidence = f"ct_state({''.join(late)}) needs {subject.needed_driver(_MORE_STATES)}"
-        yield Clue("ct-state", evidence, "likely", "old-driver")
+    if late and subject.kernel and (needed := subject.driver_may_predate(_MORE_STATES)):
+        yield Clue("ct-state", f"ct_state({''.join(late)}) needs {needed}", "likely", "old-driver")
     if shape.helper:
         yield Clue("ct-helper", shape.helper, "likely")

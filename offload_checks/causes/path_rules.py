@@ -25,36 +25,18 @@ def _confidence(port: Port) -> Confidence:
     return "certain" if port.sure else "likely"
 
 
-def arrival(subject: Subject) -> Iterator[Clue]:
+def off_eswitch_input(subject: Subject) -> Iterator[Clue]:
     source = subject.source
     if source.kind in _OFF_ESWITCH:
         yield Clue("port-off-eswitch", f"input {source}", _confidence(source), _OFF_ESWITCH[source.kind])
-    yield from _from_host(subject)
-    yield from _decapsulation(subject)
 
 
-def departure(subject: Subject) -> Iterator[Clue]:
-    yield from _outputs(subject)
-    yield from _to_host(subject)
-    yield from _duplicates(subject)
-
-
-def tunnels(subject: Subject) -> Iterator[Clue]:
-    yield from _encapsulation(subject)
-    yield from _tunnel_devices(subject)
-
-
-def internal_port(subject: Subject) -> Iterator[Clue]:
-    yield from _from_host(subject)
-    yield from _to_host(subject)
-
-
-def _from_host(subject: Subject) -> Iterator[Clue]:
+def from_host(subject: Subject) -> Iterator[Clue]:
     if subject.source.kind == "internal":
         yield Clue("internal-port", f"input {subject.source}", _confidence(subject.source))
 
 
-def _to_host(subject: Subject) -> Iterator[Clue]:
+def to_host(subject: Subject) -> Iterator[Clue]:
     for port in [port for _, port in subject.targets if port.kind == "internal"][:1]:
         if len(subject.targets) > 1:
             evidence = f"{len(subject.targets)} outputs, of which {port}"
@@ -78,7 +60,7 @@ def _apart(subject: Subject, nic: Nic, other: Nic | None) -> Confidence | None:
     return None if bonded else "likely"
 
 
-def _outputs(subject: Subject) -> Iterator[Clue]:
+def outputs(subject: Subject) -> Iterator[Clue]:
     source, nic = subject.source, subject.nic
     for output, port in subject.targets:
         if port.kind in _OFF_ESWITCH:
@@ -122,7 +104,7 @@ def wrong_uplink(subject: Subject) -> Iterator[Clue]:
                 return
 
 
-def _duplicates(subject: Subject) -> Iterator[Clue]:
+def duplicates(subject: Subject) -> Iterator[Clue]:
     if "check_pkt_len" in subject.shape.names:
         return  # only one branch runs
     earlier: dict[str, Output] = {}
@@ -137,17 +119,16 @@ def _duplicates(subject: Subject) -> Iterator[Clue]:
                 yield Clue("duplicate-output", f"several outputs to one peer through {name}", "likely")
         elif before and (port.kind == "tunnel" or before.changes == output.changes):
             yield Clue("duplicate-output", f"2 outputs to {name}")
-        elif before and subject.driver_may_predate(_OUTPUT_AGAIN_AFTER_CHANGE):
-            needed = subject.needed_driver(_OUTPUT_AGAIN_AFTER_CHANGE)
+        elif before and (needed := subject.driver_may_predate(_OUTPUT_AGAIN_AFTER_CHANGE)):
             yield Clue("duplicate-output", f"2 outputs to {name}, with a change between them, need {needed}", "likely")
 
 
-def _encapsulation(subject: Subject) -> Iterator[Clue]:
+def encapsulation(subject: Subject) -> Iterator[Clue]:
     for output, port in subject.targets:
         # Among numbered ports, GRE is the tunnel that has no UDP port.
         header = output.tunnel
-        if header and "vxlan" in header and output.fresh_header and subject.driver_may_predate(_GBP):
-            yield Clue("nic-action", f"set(tunnel(vxlan(gbp(...)))) needs {subject.needed_driver(_GBP)}", "likely")
+        if header and "vxlan" in header and output.fresh_header and (needed := subject.driver_may_predate(_GBP)):
+            yield Clue("nic-action", f"set(tunnel(vxlan(gbp(...)))) needs {needed}", "likely")
         if header is None or not (port.tunnel.endswith("gre") or (port.kind == "unknown" and "tp_dst" not in header)):
             continue
         for flag in sorted({"csum", "seq"}.intersection(output.tunnel_flags) | _gre_sequence(subject)):
@@ -172,7 +153,7 @@ def _gre_sequence(subject: Subject) -> set[str]:
     return {"seq" for each in ours if each.options.get("seq") == "true"}
 
 
-def _tunnel_devices(subject: Subject) -> Iterator[Clue]:
+def tunnel_devices(subject: Subject) -> Iterator[Clue]:
     uplink = subject.nic.uplink if subject.nic else None
     table = subject.host.udp_tunnel_ports.get(uplink or "")
     for port in (subject.source, *(port for _, port in subject.targets)):
@@ -186,7 +167,7 @@ def _tunnel_devices(subject: Subject) -> Iterator[Clue]:
             yield Clue("tunnel-port-unregistered", evidence, "likely" if port.udp_port == _VXLAN_PORT else "certain")
 
 
-def _decapsulation(subject: Subject) -> Iterator[Clue]:
+def decapsulation(subject: Subject) -> Iterator[Clue]:
     fields = subject.shape.fields
     # A flow of the OVS datapath shows these flags in every release; only a filter's count.
     flags = fields.get("tunnel.flags", "")

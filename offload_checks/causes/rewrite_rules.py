@@ -75,9 +75,8 @@ def after_parsing(subject: Subject) -> Iterator[Clue]:
 
 def _with_conntrack(subject: Subject, rewrite: Rewrite) -> Iterator[Clue]:
     shape = subject.shape
-    if not subject.driver_may_predate(_REWRITE_WITH_CT):
+    if not (needed := subject.driver_may_predate(_REWRITE_WITH_CT)):
         return
-    needed = subject.needed_driver(_REWRITE_WITH_CT)
     if "ct" in shape.names:
         yield Clue("rewrite-before-ct", f"{rewrite.term} with ct(...) needs {needed}", "likely")
     elif "+trk" in shape.ct_state and not shape.ct_state & {"+est", "+rpl"} and "ct_clear" not in shape.names:

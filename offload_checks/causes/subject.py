@@ -33,11 +33,10 @@ class Subject:
     def kernel(self) -> Version | None:
         return parse_version(self.host.kernel.release)
 
-    def driver_may_predate(self, since: Version) -> bool:
-        """Distributions backport drivers, so what rests on this is never certain."""
-        return self.kernel is None or self.kernel < since
-
-    def needed_driver(self, since: Version) -> str:
+    def driver_may_predate(self, since: Version) -> str | None:
+        """If it may, the words for the driver that is needed. Backports exist, so what rests on this is not certain."""
+        if self.kernel and self.kernel >= since:
+            return None
         running = f", and this is {show_version(self.kernel)}" if self.kernel else ""
         return f"the driver of Linux {show_version(since)} or later{running}"
 

@@ -20,14 +20,12 @@ from offload_checks.tc.table import Identity, Table, identity, is_zero
 BUSIEST_HEALTHY, BUSIEST_FAULTY = 20, 50
 _BLOCK = 64  # rows
 
-Side = tuple[str, bool]  # a hook's port, and whether it is the egress one
-
 
 @dataclass(frozen=True)
 class AggregatedSample(Sample):
     """Its flows may include aggregates. It is never stored."""
 
-    tables: dict[Side, list[Table]] = field(default_factory=dict)  # every filter, for the next scan to compare with
+    tables: dict[Hook, list[Table]] = field(default_factory=dict)  # every filter, for the next scan to compare with
     recalled: Sequence[Flow] = ()  # the single flows of this sample, as the one before had them in its tables
 
     def baseline(self, before: Sample) -> Iterable[Flow]:
@@ -47,7 +45,7 @@ class History:
         return self._flows.get((flow.ufid, flow.handle))
 
     def recall(self, hook: Hook, flows: Iterable[Flow]) -> None:
-        if not (tables := self._tables.get((hook.port, hook.egress))):
+        if not (tables := self._tables.get(hook)):
             return
         wanted = {identity(flow) for flow in flows if flow.handle and self.of(flow) is None}
         for table in tables if wanted else ():
@@ -58,7 +56,7 @@ class History:
 
     def packets(self, hook: Hook) -> dict[Identity, int]:
         packets: dict[Identity, int] = {}
-        for table in self._tables.get((hook.port, hook.egress), ()):
+        for table in self._tables.get(hook, ()):
             packets.update(zip(table.identities(), table.packets(), strict=True))
         return packets
 

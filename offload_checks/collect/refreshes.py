@@ -14,9 +14,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from offload_checks.model.flows import Flow
 from offload_checks.model.rates import INSTALL_ALLOWANCE, REFRESH_SECONDS
 from offload_checks.model.sample import Hook, Reading, Refresh
+from offload_checks.tc.actions import decode_actions
 from offload_checks.tc.batches import rows_of
 from offload_checks.tc.dump import read_filter, read_filters
-from offload_checks.tc.layout import ACT_KIND, ACT_OPTIONS, FLOWER_ACT, TCA_OPTIONS, TCMSG
+from offload_checks.tc.layout import FLOWER_ACT, TCA_OPTIONS, TCMSG
 from offload_checks.tc.table import Table
 from switchdev.netlink import attributes, explained
 
@@ -26,7 +27,7 @@ _SHORTEST_REFRESH_SECONDS = 0.95 * REFRESH_SECONDS
 _POLL_SECONDS = 0.05
 _CANDIDATES = 8  # filters of each sort
 # OVS ends every filter with one of these, and both keep their times in the same attribute.
-_LAST_ACTIONS, _TIMES = (b"mirred\0", b"gact\0"), 1
+_LAST_ACTIONS, _TIMES = ("mirred", "gact"), 1
 _LAST_USE = struct.Struct("=8xQ")  # within tcf_t, as an age in clock ticks
 
 
@@ -110,8 +111,6 @@ def _look_at(hook: Hook, chain: int, priority: int, handle: int) -> Refresh | No
 
 def _ages(message: bytes) -> Iterator[int]:
     options = attributes(attributes(message, TCMSG.size).get(TCA_OPTIONS, b""))
-    for action in map(attributes, attributes(options.get(FLOWER_ACT, b"")).values()):
-        if action.get(ACT_KIND) in _LAST_ACTIONS:
-            times = attributes(action.get(ACT_OPTIONS, b"")).get(_TIMES, b"")
-            if len(times) >= _LAST_USE.size:
-                yield _LAST_USE.unpack_from(times)[0]
+    for action in decode_actions(options.get(FLOWER_ACT, b""), str):
+        if action.kind in _LAST_ACTIONS and len(times := action.options.get(_TIMES, b"")) >= _LAST_USE.size:
+            yield _LAST_USE.unpack_from(times)[0]

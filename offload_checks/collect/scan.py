@@ -3,7 +3,7 @@
 import contextlib
 import ipaddress
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import TypeVar
 
@@ -97,13 +97,8 @@ def take_sample(
         failures=scan.failures,
     )
     sample = Sample(host, scan.flows, counters, scan.sources, time.time(), clock, scan.vswitchd.skipped_lines)
-    sample = replace(
-        sample, readings=tuple(scan.readings), datapath_clock=scan.datapath_clock, leaked_tables=leaked_tables
-    )
-    if not aggregate:
-        return sample
-    tables = {(hook.port, hook.egress): each for hook, each in scan.tables.items()}
-    return AggregatedSample(**vars(sample), tables=tables, recalled=scan.history.recalled)
+    sample = replace(sample, readings=scan.readings, datapath_clock=scan.datapath_clock, leaked_tables=leaked_tables)
+    return AggregatedSample(**vars(sample), tables=scan.tables, recalled=scan.history.recalled) if aggregate else sample
 
 
 class _Scan:
@@ -124,7 +119,7 @@ class _Scan:
         self.upcalls: Upcalls | None = None
         self.qdiscs: dict[str, Qdisc] | None = None
         self.flows: list[Flow] = []
-        self.readings: list[Reading] = []
+        self.readings: tuple[Reading, ...] = ()
         self.datapath_clock: float | None = None
 
     def read(self, source: str, reader: Callable[[], T]) -> T | None:
@@ -160,7 +155,7 @@ class _Scan:
             try:
                 if dated:
                     tables, reading = read_dated(hook)
-                    self.readings.append(reading)
+                    self.readings += (reading,)
                 else:
                     tables = read_filters(hook).tables
                 self.tables[hook] = self._undescribed[hook] = tables
@@ -266,26 +261,21 @@ def _with_surroundings(scan: _Scan, host: HostState) -> HostState:
     nics = [nic for nic in inventory.nics if nic.eswitch]
     uplinks = [inventory.link[nic.uplink] for nic in nics if nic.uplink in inventory.link]
     read = {flow.actions: flow for flow in scan.flows if flow.is_read}.values()
-    peers = _tunnel_peers(host.switch or Switch(), read)
+    peers = list(_tunnel_peers(host.switch or Switch(), read))[:_PEER_LIMIT]
     tracked = any(flow.uses_conntrack for flow in read)
     return replace(
         host,
-        routes=scan.read("routes", lambda: routes_to(peers) if peers else {}) or {},
+        routes=scan.read("routes", lambda: routes_to(peers)) or {},
         udp_tunnel_ports=scan.read("udp_tunnels", lambda: read_udp_tunnel_ports(uplinks)) or {},
         conntrack=scan.read("conntrack", lambda: read_conntrack(nic.pci for nic in nics) if tracked else None),
     )
 
 
-def _tunnel_peers(switch: Switch, flows: Iterable[Flow]) -> list[str]:
+def _tunnel_peers(switch: Switch, flows: Iterable[Flow]) -> Iterator[str]:
     """With remote_ip=flow, only the flows name the peers."""
     peers = dict.fromkeys(interface.options.get("remote_ip", "") for _, _, interface in switch.interface.values())
     peers.update((peer, None) for flow in flows for peer in flow.peers)
-    return [peer for peer in peers if _is_address(peer)][:_PEER_LIMIT]
-
-
-def _is_address(text: str) -> bool:
-    try:
-        ipaddress.ip_address(text)
-    except ValueError:
-        return False
-    return True
+    for peer in peers:
+        with contextlib.suppress(ValueError):  # such as "flow"
+            ipaddress.ip_address(peer)
+            yield peer

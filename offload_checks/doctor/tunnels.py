@@ -1,9 +1,9 @@
 """Checks of the tunnel devices, and of what the NIC and tc do with their flows."""
 
 import re
-from shlex import quote
 
-from offload_checks.doctor.facts import CannotCheck, Facts, Problem, Problems, counted, listed
+from offload_checks.causes.table import Clue
+from offload_checks.doctor.facts import CannotCheck, Facts, Problem, Problems, counted, listed, problems
 from offload_checks.doctor.software import matches_tunnel_flags
 from offload_checks.model.flows import Flow, count_by_key
 from offload_checks.model.host import DatapathPort, UdpTunnelPort
@@ -151,11 +151,8 @@ def gre_options(facts: Facts) -> Problems:
     for _, _, interface in facts.tunnels:
         asked = [name for name in ("csum", "seq") if interface.options.get(name) == "true"]
         if asked and interface.type in GRE_TYPES:
-            yield Problem(
-                interface.name,
-                f"it sets {listed(f'options:{name}=true' for name in asked)}, which mlx5 can't offload for GRE",
-                f"Run `ovs-vsctl remove Interface {quote(interface.name)} options {' '.join(asked)}`, on the peer too.",
-            )
+            evidence = f"it sets {listed(f'options:{name}=true' for name in asked)}, which mlx5 can't offload for GRE"
+            yield from problems(interface.name, Clue("gre-checksum", evidence))
 
 
 def _sends_to(flow: Flow, device: DatapathPort) -> bool:

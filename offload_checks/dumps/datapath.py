@@ -78,15 +78,3 @@ def parse_flow(line: str, default: Placement = UNPLACED) -> Flow | None:
         actions=actions.rstrip(",.`\"'*|\\\r") or None,
         userspace=userspace,
     )
-
-
-def read_flows(text: str) -> tuple[list[Flow], int]:
-    """Read what ovs-vswitchd itself printed: the flows, and how many lines were not understood."""
-    flows = []
-    skipped = 0
-    for line in text.split("\n"):
-        if flow := parse_flow(line):
-            flows.append(flow)
-        elif line.strip() and not line.startswith("flow-dump from"):
-            skipped += 1
-    return flows, skipped

@@ -32,22 +32,24 @@ def by_identity(flows: Iterable[Flow]) -> dict[Identity, Flow]:
     return {(flow.ufid, flow.handle): flow for flow in flows if flow.count == 1}
 
 
+def counted_since(old: Flow | None, new: Flow) -> tuple[int, int] | None:
+    """All packets since `old`, and those in hardware. None if the flow is new, or expired and came back."""
+    if old is None:
+        return None
+    # Before Linux 5.5 a packet count has 32 bits. Bytes always have 64.
+    counted = _since(old.packets, new.packets), _since(old.hardware_packets, new.hardware_packets)
+    return counted if new.bytes is None or max(counted) <= new.bytes - (old.bytes or 0) else None
+
+
 def growth(old: Flow | None, new: Flow) -> tuple[int, int]:
     """The packets since `old`, and how many of them show that the flow runs on the CPU."""
     if isinstance(new, Aggregate):
         return new.grown, new.grown if new.place == "software" else 0
-    packets, in_hardware = new.packets or 0, new.hardware_packets or 0
-    if old is not None and (new.bytes or 0) < (old.bytes or 0):
-        old = None  # it expired and came back
-    if old is not None:
-        # Before Linux 5.5 a packet count has 32 bits. Bytes always have 64.
-        packets = _since(old.packets or 0, packets)
-        in_hardware = _since(old.hardware_packets or 0, in_hardware)
-        if packets > (new.bytes or 0) - (old.bytes or 0) and new.bytes is not None:
-            old, packets, in_hardware = None, new.packets or 0, new.hardware_packets or 0
+    counted = counted_since(old, new)
+    packets, in_hardware = counted or (new.packets or 0, new.hardware_packets or 0)
     software = max(packets - in_hardware, 0)
     if new.place == "hardware" and software:
-        settled = old is not None and new.hardware_packets is not None
+        settled = counted is not None and new.hardware_packets is not None
         if not settled or max(new.software_packets or 0, software) <= INSTALL_ALLOWANCE:
             software = 0
     return packets, software
@@ -105,5 +107,6 @@ def with_rates(
             )
 
 
-def _since(then: int, now: int) -> int:
-    return now - then if now >= then else (now - then) % _WRAP
+def _since(then: int | None, now: int | None) -> int:
+    grown = (now or 0) - (then or 0)
+    return grown if grown >= 0 else grown % _WRAP

@@ -25,6 +25,7 @@ _CACHED = 1 << 14
 
 IPV4, IPV6 = 0x0800, 0x86DD
 ICMP, IGMP, TCP, UDP, GRE, ICMPV6, SCTP, UDPLITE = 1, 2, 6, 17, 47, 58, 132, 136
+PROTOCOL_NAMES = {ICMP: "icmp", TCP: "tcp", UDP: "udp", GRE: "gre", ICMPV6: "icmpv6", SCTP: "sctp"}
 # What OVS can turn into tc actions, in its newest release.
 TC_ACTIONS = _BARE_ACTIONS - {"pop_eth", "pop_nsh"} | frozenset(
     {"set", "recirc", "meter", "check_pkt_len", "push_vlan", "push_mpls", "pop_mpls"}

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 from offload_checks.causes.diagnosis import diagnose
 from offload_checks.model.flows import Cause, Flow
-from offload_checks.model.rates import Identity, by_identity, periods, with_rates
+from offload_checks.model.rates import Identity, by_identity, counted_since, periods, with_rates
 from offload_checks.model.sample import Sample
 from offload_checks.selftest.echo import Traffic
 from offload_checks.selftest.features import TUNNEL_KEY, Feature
@@ -70,7 +70,8 @@ def judge(
     software = hardware.copy()
     leaking = []
     for flow in flows:
-        packets, in_hardware = _since(earlier.get((flow.ufid, flow.handle)), flow)
+        counted = counted_since(earlier.get((flow.ufid, flow.handle)), flow)
+        packets, in_hardware = counted or (flow.packets or 0, flow.hardware_packets or 0)
         if packets:
             stage = direction(flow, feature, ports), flow.chain
             hardware[stage] += in_hardware
@@ -101,14 +102,6 @@ def judge(
         reason = f"every packet arrived, but the flows' counters show only {row.hardware} of {wanted}"
         return replace(row, result="untested", reason=reason, final=False)
     return replace(row, result="pass")
-
-
-def _since(old: Flow | None, new: Flow) -> tuple[int, int]:
-    """All packets, and those in hardware. A flow that expired and came back counts from zero."""
-    packets, in_hardware = new.packets or 0, new.hardware_packets or 0
-    if old is None or packets < (old.packets or 0) or in_hardware < (old.hardware_packets or 0):
-        return packets, in_hardware
-    return packets - (old.packets or 0), in_hardware - (old.hardware_packets or 0)
 
 
 def _causes(before: Sample, after: Sample, messages: Sequence[str]) -> dict[Identity, Cause | None]:

@@ -1,7 +1,6 @@
 """Writing, reading and redacting support bundles."""
 
 import gzip
-import io
 import json
 import re
 import sys
@@ -89,7 +88,7 @@ def ids(report):
 
 
 def repacked(**changes):
-    members = archive.unpack(io.BytesIO(DATA)) | {f"{name}.json": data for name, data in changes.items()}
+    members = archive.unpack(DATA) | {f"{name}.json": data for name, data in changes.items()}
     return archive.pack({name: data for name, data in members.items() if data is not None}, 0)
 
 
@@ -115,7 +114,7 @@ def test_a_version_1_bundle_still_opens(capsys):
 def test_a_bundle_is_known_by_its_first_bytes():
     assert is_bundle(DATA[:512])
     assert is_bundle(gzip.decompress(DATA)[:512])
-    assert read(io.BytesIO(gzip.decompress(DATA))).samples == BUNDLE.samples
+    assert read(gzip.decompress(DATA)).samples == BUNDLE.samples
     assert not any(map(is_bundle, (b"", b"\x1f\x8bjunk", gzip.compress(b"recirc_id(0),in_port(2)"))))
 
 
@@ -144,13 +143,13 @@ def test_a_huge_member_is_refused_unread(kind):
     header = tarfile.TarInfo("inhw-bundle/samples.json")
     header.size, header.type = archive.MAX_BYTES + 1, kind
     with pytest.raises(BundleError, match="more than 1024 MiB"):
-        read(io.BytesIO(gzip.compress(header.tobuf(tarfile.USTAR_FORMAT))))
+        read(gzip.compress(header.tobuf(tarfile.USTAR_FORMAT)))
 
 
 def test_too_many_objects_are_refused(monkeypatch):
     monkeypatch.setattr(contents, "MAX_OBJECTS", 20)
     with pytest.raises(BundleError, match="more than 20 objects"):
-        read(io.BytesIO(DATA))
+        read(DATA)
 
 
 @given(
@@ -159,7 +158,7 @@ def test_too_many_objects_are_refused(monkeypatch):
 def test_damaged_bytes_never_crash_the_reader(data, position, inserted, removed):
     position %= len(data)
     try:
-        bundle = read(io.BytesIO(data[:position] + inserted + data[position + removed :]))
+        bundle = read(data[:position] + inserted + data[position + removed :])
     except BundleError as error:
         assert "bundle" in str(error)
     else:
@@ -298,5 +297,5 @@ def test_raw_text_is_kept_when_sampling_itself_fails(on_a_host, monkeypatch, cap
     assert run(on_a_host) == Exit.BLIND
     assert "sampling the host failed" in capsys.readouterr().err
     with open("b.tar.gz", "rb") as file:
-        assert b"dev br-acme" in archive.unpack(file)["ip.txt"]
+        assert b"dev br-acme" in archive.unpack(file.read())["ip.txt"]
     assert run(["explain", "b.tar.gz"]) == Exit.BLIND

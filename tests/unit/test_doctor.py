@@ -245,7 +245,7 @@ def test_the_whole_report():
 def test_a_recorded_lab_host_whose_tunnel_device_is_the_out_of_tree_modules():
     """The lab's OVS has no such module, so the device's kind is the one thing changed in the recording."""
     with (Path(__file__).parent / "data/bundle-v1.tar.gz").open("rb") as file:
-        recorded = read(file).samples.after
+        recorded = read(file.read()).samples.after
     device = next(link.name for link in recorded.host.inventory.links if link.kind == "vxlan")
 
     def found(sample):

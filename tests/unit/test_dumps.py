@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 from offload_checks.analysis.summary import cause_lines, flow_json
 from offload_checks.causes.diagnosis import diagnose
 from offload_checks.causes.messages import recognise
+from offload_checks.collect.sources.vswitchd import Vswitchd
 from offload_checks.dumps import limits
-from offload_checks.dumps.datapath import read_flows
 from offload_checks.dumps.limits import BadDump
 from offload_checks.dumps.saved import combine, common_version, read_dump
 
@@ -110,9 +110,11 @@ def test_flows_as_authors_lay_them_out(change):
     assert flows(change(DATAPATH + PLAIN)) == flows(DATAPATH + PLAIN)
 
 
-def test_the_fields_of_a_datapath_flow():
-    found, skipped = read_flows(DATAPATH + "nonsense\n")
-    assert skipped == 1
+def test_the_fields_of_a_datapath_flow(monkeypatch):
+    monkeypatch.setattr("ovs_flows.appctl.stream", lambda *_, timeout: [DATAPATH + "nonsense\n"])
+    vswitchd = Vswitchd(1)
+    found = list(vswitchd.dump("all", 0))
+    assert vswitchd.skipped_lines == 1
     assert [(flow.in_port, flow.place, flow.layer, flow.packets, flow.bytes) for flow in found] == [
         ("pf0vf0", "hardware", "tc", 90000, 5400000),
         ("pf0vf0", "software", "tc", 700, 42000),

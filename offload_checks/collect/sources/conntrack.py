@@ -7,6 +7,7 @@ from itertools import islice
 from pathlib import Path
 
 from offload_checks.model.host import Connections, Conntrack
+from offload_checks.model.shape import PROTOCOL_NAMES
 from switchdev import netlink
 
 _ENTRY_LIMIT = 10_000
@@ -14,7 +15,6 @@ _TABLE = Path("/proc/net/nf_conntrack")
 _GET = 1 << 8 | 1
 _ORIGINAL, _STATUS, _TUPLE_PROTOCOL, _PROTOCOL_NUMBER = 1, 3, 2, 1
 _REPLIED, _ASSURED, _HARDWARE = 1 << 1, 1 << 2, 1 << 15
-_PROTOCOLS = {1: "icmp", 6: "tcp", 17: "udp", 47: "gre", 58: "icmpv6", 132: "sctp"}
 
 Entry = tuple[str, int]  # protocol and status bits
 
@@ -67,4 +67,4 @@ def _from_netlink() -> Iterator[Entry]:
         entry = netlink.attributes(message, 4)
         protocol = netlink.attributes(netlink.attributes(entry.get(_ORIGINAL, b"")).get(_TUPLE_PROTOCOL, b""))
         number = netlink.number(protocol.get(_PROTOCOL_NUMBER, b""))
-        yield _PROTOCOLS.get(number, "unknown"), int.from_bytes(entry.get(_STATUS, b""), "big")
+        yield PROTOCOL_NAMES.get(number, "unknown"), int.from_bytes(entry.get(_STATUS, b""), "big")

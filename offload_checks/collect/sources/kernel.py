@@ -7,10 +7,10 @@ from functools import cache
 from pathlib import Path
 
 from offload_checks.model.host import Cpu, Kernel
+from switchdev.drivers import all_drivers
 
-_OPTION = re.compile(
-    r"^CONFIG_((?:NET_(?:TC|CLS|ACT|SCH|SWITCHDEV|DEVLINK)|MLX5|OPENVSWITCH|NF_FLOW|NF_CONNTRACK)\w*)=(\w+)$", re.M
-)
+_OPTION = re.compile(r"^CONFIG_(\w+)=(\w+)$", re.M)
+_OFFLOAD_OPTION = re.compile(r"NET_(?:TC|CLS|ACT|SCH|SWITCHDEV|DEVLINK)|OPENVSWITCH|NF_FLOW|NF_CONNTRACK")
 _OUT_OF_TREE = re.compile(r"^(\S+) .* \([A-Z]*O[A-Z]*[+-]?\)$", re.M)
 _TC_MODULE = re.compile(r"^((?:act|cls)_\w+) ", re.M)
 
@@ -36,7 +36,8 @@ def _options(release: str) -> dict[str, str] | None:
         except OSError:
             continue
         text = (gzip.decompress(data) if name.endswith(".gz") else data).decode(errors="replace")
-        return dict(_OPTION.findall(text))
+        named = {option for each in all_drivers().values() for option in (each.offload_option, each.conntrack_option)}
+        return {key: value for key, value in _OPTION.findall(text) if key in named or _OFFLOAD_OPTION.match(key)}
     return None
 
 

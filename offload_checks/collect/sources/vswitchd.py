@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from offload_checks.dumps.datapath import read_flows
+from offload_checks.dumps.datapath import parse_flow
 from offload_checks.model.flows import Flow
 from offload_checks.model.host import DatapathPort, Upcalls
 from ovs_flows import appctl
@@ -52,9 +52,11 @@ class Vswitchd:
     def dump(self, types: str, expected: int) -> Iterator[Flow]:
         timeout = self._timeout + expected * _SECONDS_PER_FLOW
         for text in appctl.stream("dpctl/dump-flows", "-m", _DATAPATH, f"type={types}", timeout=timeout):
-            flows, skipped = read_flows(text)
-            self.skipped_lines += skipped
-            yield from flows
+            for line in text.split("\n"):
+                if flow := parse_flow(line):
+                    yield flow
+                elif line.strip() and not line.startswith("flow-dump from"):
+                    self.skipped_lines += 1
 
     def openflow_rules(self, ufid: str) -> tuple[str, ...]:
         """The rules and groups behind a flow: none before OVS 3.4, or once the flow has expired."""
