@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import msgspec
@@ -114,7 +114,7 @@ class _Redactor:
 
         _walk((bundle.manifest, bundle.samples, config), "", note)
         for text in bundle.texts.values():
-            names += _mentions(text)
+            names += (name for groups in _MENTION.findall(text) for name in groups if name)
         fixed = {serial: self._hex(serial) for serial in serials}
         self._names = Names((name for name in dict.fromkeys(names) if not is_address(name)), fixed)
 
@@ -134,10 +134,6 @@ class _Redactor:
 
     def _hex(self, digits: str) -> str:
         return self._addresses.digest(digits).hex()[: len(digits)]
-
-
-def _mentions(text: str) -> Iterator[str]:
-    return (name for groups in _MENTION.findall(text) for name in groups if name)
 
 
 def _relevant_lines(member: str, text: str, host: HostState) -> str:

@@ -1,6 +1,7 @@
 """What the lines around a dump say about it: the command that took it, and port names."""
 
 import re
+from typing import NamedTuple
 
 from offload_checks.dumps.datapath import UNPLACED, Placement
 
@@ -25,28 +26,25 @@ _TYPES: dict[str, Placement] = {
 }
 
 
-def is_dump_command(line: str) -> bool:
-    return "dump-flows" in line and bool(_DUMP_FLOWS.search(line))
+class Command(NamedTuple):
+    """What a command line says about the output below it."""
+
+    types: str | None = None  # the `type=` of dump-flows
+    pipe: str | None = None  # the program that the output went through, if it is one that drops lines
+    device: str | None = None  # of tc, as is the next
+    egress: bool = False
 
 
-def is_tc_command(line: str) -> bool:
-    return "tc" in line and bool(_TC.search(line))
-
-
-def is_prompt(line: str) -> bool:
-    return bool(_PROMPT.match(line))
-
-
-def dump_filter(line: str) -> str | None:
-    """The command's `type=`. None too when a sentence names two, since either could have made what follows."""
+def read_command(line: str) -> Command | None:
+    """None if the line is no command."""
+    dumps_flows, dumps_tc = "dump-flows" in line and _DUMP_FLOWS.search(line), "tc" in line and _TC.search(line)
+    if not (dumps_flows or dumps_tc or _PROMPT.match(line)):
+        return None
+    # When a sentence names two types, either could have made what follows.
     types = {found.strip(",-") for found in _TYPE.findall(line)} - {"all"}
-    return types.pop() if len(types) == 1 and not _NO_OUTPUT.search(line) else None
-
-
-def pipe(line: str) -> str | None:
-    """The program that the command's output went through, if it is one that drops lines."""
-    found = _PIPE.search(line)
-    return found[1] if found else None
+    only = types.pop() if dumps_flows and len(types) == 1 and not _NO_OUTPUT.search(line) else None
+    pipe, device = _PIPE.search(line), _DEVICE.search(line) if dumps_tc else None
+    return Command(only, pipe and pipe[1], device and device[1], bool(dumps_tc) and "egress" in line.split())
 
 
 def placement(types: str | None) -> Placement:
@@ -59,14 +57,9 @@ def placement(types: str | None) -> Placement:
 
 def ends_filter(prose: str, flows_seen: bool) -> bool:
     """Whether a remark shows that the flows below it came from some other command."""
-    if prose.startswith("flow-dump from"):
+    if prose.startswith("flow-dump from") or "|" in prose:
         return False
     return bool((_ANOTHER_DUMP if flows_seen else _NO_OUTPUT).search(prose))
-
-
-def tc_device(line: str) -> str | None:
-    found = _DEVICE.search(line)
-    return found[1] if found else None
 
 
 def datapath_port(line: str) -> tuple[str, str] | None:

@@ -44,10 +44,7 @@ class _Reader:
         self.unwrapper = Unwrapper()
         self.filter_lines: list[str] = []
         self.json_lines: list[str] = []
-        self.device: str | None = None
-        self.egress = False
-        self.type: str | None = None
-        self.pipe: str | None = None
+        self.above = context.Command()
         self.flows_under_command = False
         self.command = ""  # while it is the line above, and may go on
         self.prose = ""
@@ -105,7 +102,9 @@ class _Reader:
         self.command = self.prose = ""
         if not self.flows_under_command:
             self.flows_under_command = True
-            self.dump.filtered_by.update(filter(None, (self.type and f"type={self.type}", self.pipe)))
+            self.dump.filtered_by.update(
+                filter(None, (self.above.types and f"type={self.above.types}", self.above.pipe))
+            )
 
     def _begin_filters(self, line: str) -> None:
         starts = [found.start() for found in tc_text.HEADER.finditer(line)]
@@ -123,20 +122,16 @@ class _Reader:
             self.dump.skipped += 1
 
     def _read_command(self, line: str) -> bool:
-        dumps_flows, dumps_tc = context.is_dump_command(line), context.is_tc_command(line)
-        if not (dumps_flows or dumps_tc or context.is_prompt(line)):
+        if (command := context.read_command(line)) is None:
             return False
         self._close_tc()
         self.command = line[-500:]
-        self._set_type(context.dump_filter(line) if dumps_flows else None)
-        self.pipe = context.pipe(line)
-        self.device = context.tc_device(line) if dumps_tc else None
-        self.egress = dumps_tc and "egress" in line.split()
+        self._set_above(command)
         return True
 
-    def _set_type(self, types: str | None) -> None:
-        self.type, self.flows_under_command = types, False
-        self.unwrapper.default = context.placement(types)
+    def _set_above(self, command: context.Command) -> None:
+        self.above, self.flows_under_command = command, False
+        self.unwrapper.default = context.placement(command.types)
 
     def _read_prose(self, line: str) -> bool:
         """Take what the line tells, and say whether it was a message."""
@@ -153,12 +148,12 @@ class _Reader:
         if port := context.datapath_port(line):
             self.dump.port_names.add(port)
         self.dump.has_openflow |= "n_packets=" in line
-        if self.type and not message and "|" not in line and context.ends_filter(line, self.flows_under_command):
-            self._set_type(None)
+        if self.above.types and not message and context.ends_filter(line, self.flows_under_command):
+            self._set_above(self.above._replace(types=None))
         return message is not None
 
     def _add_filter(self, record: Record | None) -> None:
-        if record and (flow := flower_flow(record, self.device, self.egress)):
+        if record and (flow := flower_flow(record, self.above.device, self.above.egress)):
             self.dump.filters.append(flow)
         elif record and isinstance(options := record.get("options"), dict) and options.get("actions"):
             self.dump.skipped += 1  # it lost its handle, and is no placeholder

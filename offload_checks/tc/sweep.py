@@ -19,14 +19,12 @@ def delete_ovs_filters(link: Link) -> None:
     if (qdisc := read_qdiscs()[0].get(link.name)) is None:
         return
     hooks = find_hooks({link.name: qdisc}, {link.name: link.index}, ())
-    try:
+    with netlink.explained(f"deleting tc filters on {link.name}"):
         for hook in hooks:
             for flow in read_filters(hook).flows:
                 _delete(_DELTFILTER, address(hook, flow.chain, flow.priority or 0, flow.handle or 0))
         if not any(any(dump_filters(hook, terse=False).through(Sorter())) for hook in hooks):
             _delete(_DELQDISC, TCMSG.pack(0, link.index, 0, _QDISC, 0))
-    except OSError as error:
-        raise HostError(f"deleting tc filters on {link.name}: {error.strerror}", error.errno) from error
     if any(read_filters(hook).flows for hook in hooks):
         raise HostError(f"{link.name} still has filters of Open vSwitch. See: tc filter show dev {link.name} ingress")
 
