@@ -102,9 +102,8 @@ class _Reader:
         self.command = self.prose = ""
         if not self.flows_under_command:
             self.flows_under_command = True
-            self.dump.filtered_by.update(
-                filter(None, (self.above.types and f"type={self.above.types}", self.above.pipe))
-            )
+            types, pipe = self.above.types, self.above.pipe
+            self.dump.filtered_by.update(filter(None, (types and f"type={types}", pipe)))
 
     def _begin_filters(self, line: str) -> None:
         starts = [found.start() for found in tc_text.HEADER.finditer(line)]
