@@ -267,7 +267,7 @@ def _with_surroundings(scan: _Scan, host: HostState) -> HostState:
         host,
         routes=scan.read("routes", lambda: routes_to(peers)) or {},
         udp_tunnel_ports=scan.read("udp_tunnels", lambda: read_udp_tunnel_ports(uplinks)) or {},
-        conntrack=scan.read("conntrack", lambda: read_conntrack(nic.pci for nic in nics) if tracked else None),
+        conntrack=scan.read("conntrack", lambda: read_conntrack(nics) if tracked else None),
     )
 
 

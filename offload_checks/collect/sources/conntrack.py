@@ -8,7 +8,9 @@ from pathlib import Path
 
 from offload_checks.model.host import Connections, Conntrack
 from offload_checks.model.shape import PROTOCOL_NAMES
-from switchdev import netlink
+from switchdev import netlink, sysfs
+from switchdev.drivers import driver_of
+from switchdev.model import Nic
 
 _ENTRY_LIMIT = 10_000
 _TABLE = Path("/proc/net/nf_conntrack")
@@ -19,18 +21,17 @@ _REPLIED, _ASSURED, _HARDWARE = 1 << 1, 1 << 2, 1 << 15
 Entry = tuple[str, int]  # protocol and status bits
 
 
-def read_conntrack(pfs: Iterable[str]) -> Conntrack | None:
+def read_conntrack(nics: Iterable[Nic]) -> Conntrack | None:
     """None when the kernel offers no way to list its table."""
     try:
         entries = list(islice(_from_proc() if _TABLE.exists() else _from_netlink(), _ENTRY_LIMIT + 1))
     except OSError:
         return None
     nic_entries = {}
-    for pci in pfs:
-        try:
-            nic_entries[pci] = int(Path(f"/sys/kernel/debug/mlx5/{pci}/ct/offloaded").read_text())
-        except (OSError, ValueError):
-            continue
+    for nic in nics:
+        file = driver_of(nic).conntrack_count_file
+        if file and (count := sysfs.read_number(sysfs.ROOT / file.format(nic.pci))) is not None:
+            nic_entries[nic.pci] = count
     return Conntrack(count_connections(entries), len(entries) <= _ENTRY_LIMIT, nic_entries)
 
 
