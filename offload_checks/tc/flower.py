@@ -29,7 +29,7 @@ class HookFilters:
     @cached_property
     def tables(self) -> list[Table]:
         """The rows of each agree on `place` and `skip_hw`."""
-        return _without_repeats(list(self._tables.values()))
+        return _without_repeats([table for table in self._tables.values() if table])
 
     @property
     def flows(self) -> list[Flow]:
@@ -39,7 +39,6 @@ class HookFilters:
 
 def _without_repeats(tables: list[Table]) -> list[Table]:
     """A dump resumes by position, so under churn it repeats filters."""
-    tables = [table for table in tables if table]
     seen: set[int] = set()
     for table in tables:
         columns = table.columns

@@ -6,7 +6,6 @@ is walked, and the rest are only compared with it in the places that the walk de
 
 import struct
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 
 from switchdev.netlink import Damaged, number, spans
 
@@ -23,29 +22,16 @@ _BASIC, _BASIC_HW, _PKT64 = 1, 7, 8
 
 Span = tuple[int, int]  # start and end
 
-
-@dataclass(frozen=True, slots=True)
-class Layout:
-    branches: tuple[int, ...]  # the 32-bit words that the walk depended on, by number
-    picker: struct.Struct  # picks them out of a message
-    signature: tuple[bytes, ...]
-    chain: Span | None
-    cookie: int | None  # None: not a flower filter that OVS made
-    counters: tuple[tuple[Span | None, Span | None, Span | None], ...]  # bytes, packets, hardware packets
-    in_hw: bool
-    skip_hw: bool
+_known: dict[int, tuple["Layout", ...]] = {}
 
 
-_known: dict[int, tuple[Layout, ...]] = {}
-
-
-def layout_of(message: bytes) -> Layout:
+def layout_of(message: bytes) -> "Layout":
     """The message's length is a multiple of four. Raises Damaged."""
     known = _known.get(len(message), ())
     for layout in known:
         if layout.picker.unpack_from(message) == layout.signature:
             return layout
-    layout = _learn(message)
+    layout = Layout(message)
     _known[len(message)] = (layout, *known)[:LAYOUTS_PER_LENGTH]
     return layout
 
@@ -62,43 +48,33 @@ def picker(wanted: Iterable[Span]) -> struct.Struct:
     return struct.Struct("".join(f"{gap}x{end - start}s" for gap, (start, end) in zip(gaps, merged, strict=True)))
 
 
-def _learn(message: bytes) -> Layout:
-    if len(message) < TCMSG.size:
-        raise Damaged("cut-off filter")
-    walk = _Walk(message)
-    walk.filter()
-    branches = sorted({word for start, end in walk.branched_on for word in range(start // 4, (end + 3) // 4)})
-    words = picker((4 * word, 4 * word + 4) for word in branches)
-    return Layout(
-        tuple(branches),
-        words,
-        words.unpack_from(message),
-        walk.chain,
-        walk.cookie,
-        tuple(walk.counters),
-        # NOT_IN_HW is set at birth and never cleared, so only IN_HW tells.
-        bool(walk.flags & _IN_HW),
-        bool(walk.flags & _SKIP_HW),
-    )
-
-
-class _Walk:
+class Layout:
     def __init__(self, message: bytes) -> None:
-        self.message = message
-        self.branched_on: set[Span] = set()
+        if len(message) < TCMSG.size:
+            raise Damaged("cut-off filter")
+        self._message = message
+        self._branched_on: set[Span] = set()
+        self._flags = 0
         self.chain: Span | None = None
-        self.cookie: int | None = None
-        self.counters: list[tuple[Span | None, Span | None, Span | None]] = []
-        self.flags = 0
+        self.cookie: int | None = None  # None: not a flower filter that OVS made
+        self.counters: list[tuple[Span | None, Span | None, Span | None]] = []  # bytes, packets, hardware packets
+        self._filter()
+        # NOT_IN_HW is set at birth and never cleared, so only IN_HW tells.
+        self.in_hw = bool(self._flags & _IN_HW)
+        self.skip_hw = bool(self._flags & _SKIP_HW)
+        # The 32-bit words that the walk depended on, by number.
+        self.branches = sorted({word for start, end in self._branched_on for word in range(start // 4, (end + 3) // 4)})
+        self.picker = picker((4 * word, 4 * word + 4) for word in self.branches)
+        self.signature = self.picker.unpack_from(message)
 
-    def filter(self) -> None:
-        top = self._nest(TCMSG.size, len(self.message))
+    def _filter(self) -> None:
+        top = self._nest(TCMSG.size, len(self._message))
         if self._constant(top.get(TCA_KIND)) != b"flower\0" or TCA_OPTIONS not in top:
             return
         if TCA_CHAIN in top:
             self.chain = _field(*top[TCA_CHAIN], 4)
         options = self._nest(*top[TCA_OPTIONS])
-        self.flags = number(self._constant(_field(*options[_FLOWER_FLAGS], 4))) if _FLOWER_FLAGS in options else 0
+        self._flags = number(self._constant(_field(*options[_FLOWER_FLAGS], 4))) if _FLOWER_FLAGS in options else 0
         if FLOWER_ACT in options:
             for _, start, end in self._each(*options[FLOWER_ACT]):
                 self._action(self._nest(start, end))
@@ -129,8 +105,8 @@ class _Walk:
         self.counters.append((size, packets.get(_BASIC), packets.get(_BASIC_HW)))
 
     def _each(self, start: int, end: int) -> Iterator[tuple[int, int, int]]:
-        for kind, first, last in spans(self.message, start, end):
-            self.branched_on.add((first - 4, first))
+        for kind, first, last in spans(self._message, start, end):
+            self._branched_on.add((first - 4, first))
             yield kind, first, last
 
     def _nest(self, start: int, end: int) -> dict[int, Span]:
@@ -139,8 +115,8 @@ class _Walk:
     def _constant(self, span: Span | None) -> bytes:
         if span is None:
             return b""
-        self.branched_on.add(span)
-        return self.message[span[0] : span[1]]
+        self._branched_on.add(span)
+        return self._message[span[0] : span[1]]
 
 
 def _field(start: int, end: int, size: int) -> Span:
