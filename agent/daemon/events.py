@@ -3,7 +3,6 @@
 An event is only a reason to look at the host again, so nothing here decodes one, and a lost one is as good as read.
 """
 
-import contextlib
 import json
 import selectors
 import socket
@@ -31,22 +30,16 @@ MONITOR = {
 
 
 def subscribe_to_links() -> socket.socket:
-    channel = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW | socket.SOCK_NONBLOCK, socket.NETLINK_ROUTE)
-    with contextlib.ExitStack() as on_error:
-        on_error.enter_context(channel)
+    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW | socket.SOCK_NONBLOCK, socket.NETLINK_ROUTE) as channel:
         channel.bind((0, LINK_GROUPS))
-        on_error.pop_all()
-    return channel
+        return channel.dup()  # the copy outlives the block, which closes the socket on an error
 
 
 def subscribe_to_database(path: Path) -> socket.socket:
-    channel = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
-    with contextlib.ExitStack() as on_error:
-        on_error.enter_context(channel)
+    with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as channel:
         channel.connect(str(path))
         channel.sendall(json.dumps(MONITOR).encode())
-        on_error.pop_all()
-    return channel
+        return channel.dup()
 
 
 class Subscription:

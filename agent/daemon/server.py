@@ -35,8 +35,7 @@ def load_tls(certificate: str | Path | None, key: str | Path | None) -> ssl.SSLC
         return None
     for name, path in (("tls_cert", certificate), ("tls_key", key or certificate)):
         try:
-            with open(path, "rb"):
-                pass
+            open(path, "rb").close()
         except OSError as error:
             message = f"metrics.{name}: cannot read {path}: {error.strerror}. Give the path of a PEM file."
             raise Failure(Exit.USAGE, message) from error
