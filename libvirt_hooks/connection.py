@@ -5,8 +5,7 @@ import functools
 import json
 import threading
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple
 
 from libvirt_hooks.domain import NAMESPACE, parse
 from libvirt_hooks.editing import PREFIX
@@ -20,8 +19,7 @@ QEMU_EVENTS = "^(FAILOVER_NEGOTIATED|UNPLUG_PRIMARY|RESET)$"
 KEEPALIVE = (5, 12)  # seconds, count
 
 
-@dataclass(frozen=True)
-class Failover:
+class Failover(NamedTuple):
     """The guest accepted failover on a standby or, with none named, was reset."""
 
     uuid: str
@@ -50,7 +48,7 @@ def _binding() -> tuple[Any, Any]:
     return libvirt, libvirt_qemu
 
 
-class Connection:
+class Connection(contextlib.AbstractContextManager["Connection"]):
     """Domains are named by UUID."""
 
     def __init__(self, uri: str = LOCAL) -> None:
@@ -63,9 +61,6 @@ class Connection:
             raise LibvirtUnavailable(f"libvirt at {uri} can't be reached: {error}") from None
         with contextlib.suppress(self.api.libvirtError):
             self.raw.setKeepAlive(*KEEPALIVE)
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

@@ -14,12 +14,11 @@ from ovs_flows.steering import Installed, Layout, Rule, Steering
 from ovs_flows.writer import transact_and_wait
 from store.config import Config
 from store.leases import Lease
-from switchdev import inventory, sysfs, usage
+from switchdev import inventory, links, sysfs, usage
 
 IFACE_ID, KEPT_IFACE_ID, VM_NAME, TAP_KEY = "iface-id", "inhw-iface-id", "vm-name", "inhw-tap"
 POOL_SECONDS = 10.0
 VSWITCHD_SECONDS = 20
-IFF_UP = 0x1
 
 
 class LinuxHost:
@@ -183,7 +182,7 @@ def _connected(ports: Ports, lease: Lease) -> bool:
         and _serve(own, tap)
         and all(port.ofport for port in (tap, *own.values()))
         and all(port.policy == tap.policy for role, port in own.items() if role != BACK)
-        and bool((sysfs.read_number(sysfs.net_device(own[REPRESENTOR].name) / "flags") or 0) & IFF_UP)
+        and bool((sysfs.read_number(sysfs.net_device(own[REPRESENTOR].name) / "flags") or 0) & links.IFF_UP)
     )
 
 
@@ -203,7 +202,7 @@ def _vf_state(ports: Ports, lease: Lease, rules: dict[str, list[Rule]]) -> VfSta
     elif tap and connected:
         installed = steering.read_state(_layout(ports, lease), rules.get(tap.bridge, ()))
     return VfState(
-        exists=vfs.exists(lease.vf),
+        exists=sysfs.pci_device(lease.vf).exists(),
         held=usage.is_held(lease.vf),
         driven=vfs.is_driven(lease.vf),
         has_tap=tap is not None and tap.bridge not in ports.unfit,

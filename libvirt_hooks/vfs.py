@@ -14,10 +14,6 @@ NO_MAC = "00:00:00:00:00:00"
 COMMAND_REGISTER, BUS_MASTER = 4, 0x4
 
 
-def exists(vf: str) -> bool:
-    return sysfs.pci_device(vf).exists()
-
-
 def is_driven(vf: str) -> bool:
     """A driver turns bus mastering off as it unloads, and so does a reset. libvirt has no event for either."""
     if not is_held(vf):

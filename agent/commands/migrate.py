@@ -1,13 +1,17 @@
 """`inhw migrate`"""
 
 from dataclasses import asdict
-from pathlib import Path
+from typing import Any
 
 import click
 
-from agent.console.exits import Exit, require_root
+from agent.console.exits import Exit
 from agent.console.terminal import complain, show, show_json
 from agent.options.shared import config_option, json_option, timeout_option
+
+# libvirt's name for each option that is passed on to it.
+_FLAGS = {"auto_converge": "AUTO_CONVERGE", "copy_storage": "NON_SHARED_DISK", "tls": "TLS", "unsafe": "UNSAFE"}
+_PARAMETERS = {"bandwidth": "BANDWIDTH", "migrate_uri": "URI"}
 
 
 @click.command("migrate")
@@ -23,34 +27,18 @@ from agent.options.shared import config_option, json_option, timeout_option
 @timeout_option
 @config_option
 @json_option
-def command(
-    domain: str,
-    uri: str,
-    require_vf: bool,
-    bandwidth: int | None,
-    migrate_uri: str | None,
-    auto_converge: bool,
-    copy_storage: bool,
-    tls: bool,
-    unsafe: bool,
-    timeout: float,
-    config_path: Path | None,
-    as_json: bool,
-) -> Exit:
+def command(domain: str, uri: str, require_vf: bool, timeout: float, as_json: bool, **options: Any) -> Exit:
     """Live-migrate a VM and its definition to the libvirt at URI, such as qemu+ssh://hv2/system.
 
     Ctrl-C or a failure leaves it here, with its VFs back.
     """
     from agent.vms.migration import Request, migrate
-    from agent.vms.waiting import libvirt_failures
-    from libvirt_hooks.connection import Connection
+    from agent.vms.waiting import local_libvirt
 
-    require_root("migrate")
-    flags = {"AUTO_CONVERGE": auto_converge, "NON_SHARED_DISK": copy_storage, "TLS": tls, "UNSAFE": unsafe}
-    parameters = {name: value for name, value in (("BANDWIDTH", bandwidth), ("URI", migrate_uri)) if value}
-    request = Request([name for name, wanted in flags.items() if wanted], parameters, require_vf, timeout)
-    with libvirt_failures(), Connection() as source:
-        result = migrate(source, domain, uri, request, complain)
+    flags = [name for option, name in _FLAGS.items() if options[option]]
+    parameters = {name: options[option] for option, name in _PARAMETERS.items() if options[option]}
+    with local_libvirt("migrate") as source:
+        result = migrate(source, domain, uri, Request(flags, parameters, require_vf, timeout), complain)
     if as_json:
         show_json({"schema": 1, "domain": domain, **asdict(result)})
     else:

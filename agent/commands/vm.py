@@ -1,7 +1,7 @@
 """`inhw vm`"""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -127,14 +127,10 @@ def save(domain: str, file: Path | None, timeout: float, config_path: Path | Non
     show([f"Saved {domain}."])
 
 
-@contextmanager
-def _libvirt(verb: str) -> Iterator["Connection"]:
-    from agent.vms.waiting import libvirt_failures
-    from libvirt_hooks.connection import Connection
+def _libvirt(verb: str) -> AbstractContextManager["Connection"]:
+    from agent.vms.waiting import local_libvirt
 
-    require_root(f"vm {verb}")
-    with libvirt_failures(), Connection() as connection:
-        yield connection
+    return local_libvirt(f"vm {verb}")
 
 
 def _show_status(connection: "Connection", uuids: Sequence[str], config_path: Path | None, as_json: bool) -> Exit:

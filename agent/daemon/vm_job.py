@@ -62,7 +62,8 @@ class VmJob:
 
     def __call__(self) -> float:
         config = self._config()
-        if not (self._has_lock or (config and _has_pool(config)) or leases.as_written().leases):
+        has_pool = config and any(nic.vm_pool for nic in config.nics)
+        if not (self._has_lock or has_pool or leases.as_written().leases):
             return STEADY_SECONDS
         woken = self._woken.wait(POLL_SECONDS)
         if not (woken or time.monotonic() >= self._due or self._read_signs() != self._last_signs):
@@ -124,8 +125,7 @@ class VmJob:
 
     def _take_events(self) -> None:
         while self._events:
-            event = self._events[0]
-            note_failover(event.uuid, event.name, event.run, event.standby)
+            note_failover(*self._events[0])
             self._events.popleft()
 
     def _catch_up(self, connection: Connection, outcome: Outcome) -> bool:
@@ -191,10 +191,6 @@ def _ask_about_failover(connection: Connection, domain: Domain) -> None:
             continue
         if mac in definition.vfs or connection.accepted_failover(definition.uuid, nic.alias):
             note_failover(definition.uuid, definition.name, domain.run, nic.alias)
-
-
-def _has_pool(config: Config) -> bool:
-    return any(nic.vm_pool for nic in config.nics)
 
 
 def _modified(path: Path) -> int | None:

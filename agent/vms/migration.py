@@ -18,7 +18,7 @@ from agent.vms.waiting import has_settled, require_service, unplugged, wait_for
 from libvirt_hooks.connection import Connection
 from libvirt_hooks.domain import Definition
 from libvirt_hooks.errors import VmError
-from libvirt_hooks.interfaces import Domain, Job, choose
+from libvirt_hooks.interfaces import Domain, choose
 from store import lease_locks, leases
 
 PROGRESS_SECONDS = 0.5
@@ -124,32 +124,23 @@ def _vfs(connection: Connection, definition: Definition) -> dict[str, str | None
 def _cancel_on_signals() -> Iterator[threading.Event]:
     """A flag and no exception, since a cancel can come too late to matter."""
     cancel = threading.Event()
-    previous = {number: signal.getsignal(number) for number in STOPPING_SIGNALS}
-    for number, handler in previous.items():
-        if number != signal.SIGHUP or handler != signal.SIG_IGN:  # nohup
-            signal.signal(number, lambda *_: cancel.set())
-    try:
+    with contextlib.ExitStack() as stack:
+        for number in STOPPING_SIGNALS:
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+                stack.callback(signal.signal, number, signal.signal(number, lambda *_: cancel.set()))
         yield cancel
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
 
 
 def _transfer(source: Connection, uuid: str, work: Callable[[], None], cancel: threading.Event) -> None:
-    with ThreadPoolExecutor(1) as pool, _progress_bar() as show:
+    columns = (BarColumn(), DownloadColumn(binary_units=True), TimeElapsedColumn())
+    progress = Progress(*columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty())
+    with ThreadPoolExecutor(1) as pool, progress:
+        task = progress.add_task("", total=None)
         transfer = pool.submit(work)
         while not wait([transfer], PROGRESS_SECONDS).done:
             with contextlib.suppress(VmError):  # the job has yet to start, or has just ended
                 if cancel.is_set():
                     source.abort_job(uuid)
                 elif sys.stderr.isatty() and (job := source.job(uuid)):
-                    show(job)
+                    progress.update(task, completed=job.processed, total=job.processed + job.remaining or None)
     transfer.result()
-
-
-@contextlib.contextmanager
-def _progress_bar() -> Iterator[Callable[[Job], None]]:
-    columns = (BarColumn(), DownloadColumn(binary_units=True), TimeElapsedColumn())
-    with Progress(*columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as progress:
-        task = progress.add_task("", total=None)
-        yield lambda job: progress.update(task, completed=job.processed, total=job.processed + job.remaining or None)

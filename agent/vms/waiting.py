@@ -4,7 +4,8 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from agent.console.exits import Exit, Failure
+from agent.console.exits import Exit, Failure, require_root
+from libvirt_hooks.connection import Connection
 from libvirt_hooks.errors import LibvirtUnavailable, NoSuchDomain, VmError
 from libvirt_hooks.interfaces import Domain
 from store import lease_locks, leases
@@ -15,9 +16,11 @@ NO_SERVICE = "the service is not looking after VMs. Give a [[nic]] a vm_pool, an
 
 
 @contextmanager
-def libvirt_failures() -> Iterator[None]:
+def local_libvirt(command: str) -> Iterator[Connection]:
+    require_root(command)
     try:
-        yield
+        with Connection() as connection:
+            yield connection
     except VmError as error:
         status = {NoSuchDomain: Exit.USAGE, LibvirtUnavailable: Exit.BLIND}.get(type(error), Exit.FINDING)
         raise Failure(status, str(error)) from None
