@@ -66,7 +66,7 @@ def run(arguments: list[str] | None = None) -> int:
 def main() -> None:
     streams.guard()
     status = run()
-    if (error := streams.output_error()) and error.errno not in streams.READER_LEFT:
+    if error := streams.output_fault():
         complain(f"the output is incomplete: {error.strerror}.")
         status = status or Exit.USAGE
     sys.exit(status)
