@@ -1,11 +1,15 @@
-"""`inhw-hook`: libvirt's qemu hook. libvirt waits for it on every domain, so it starts with nothing loaded."""
+"""`inhw-hook`, the program behind libvirt's qemu hook.
+
+The installed script passes over the domains that are none of inhw's. That of 0.1.0 passes on every call, and stays in
+place from a `pip install` until the next `inhw install`. So this too loads nothing before it has seen the domain.
+"""
 
 import signal
 import sys
 
 TIME_LIMIT = 90
 OPERATIONS = ("migrate", "restore", "start", "release")
-MARKS = (b"urn:inhw:pairs", b"ua-inhw-vf-")
+PAIRS_MARK, VF_MARK = b"urn:inhw:pairs", b"ua-inhw-vf-"
 
 
 def main() -> int:
@@ -21,8 +25,11 @@ def main() -> int:
         return 0
     xml = sys.stdin.buffer.read()
     # A start concerns us only when the domain comes with a VF already.
-    if not any(mark in xml for mark in (MARKS[1:] if operation == "start" else MARKS)):
+    if VF_MARK not in xml and (operation == "start" or PAIRS_MARK not in xml):
         return 0
-    from libvirt_hooks.operations import run
-
+    try:
+        from libvirt_hooks.operations import run
+    except ImportError as error:
+        print(f"inhw: its installation is broken: {error}. Install it again.", file=sys.stderr)
+        return int(VF_MARK in xml)
     return run(operation, sys.argv[4] if len(sys.argv) > 4 else "-", xml)

@@ -17,6 +17,7 @@ from agent.console.exits import Exit, Failure
 from agent.console.terminal import complain, show
 from agent.installation import manifest, tree
 from agent.installation.contents import DEBIAN, HOOK, LOCAL, UNITS, system_files
+from agent.installation.older_hooks import with_older_hook
 from agent.installation.planning import Plan, plan_install, plan_uninstall
 
 HIDDEN_FROM_UNITS = ("/tmp", "/var/tmp")
@@ -26,7 +27,8 @@ RELOAD = (("systemctl", "daemon-reload"), ("udevadm", "control", "--reload"))
 def install(cli: click.Command, root: Path, executable: Path | None, dry_run: bool, force: bool) -> Exit:
     _refuse_beside_package(root, "It has installed these files already. Next: systemctl enable --now inhw")
     program = _checked(root, executable or _own_path())
-    plan = plan_install(system_files(cli, LOCAL, program), manifest.load(root), partial(tree.read, root), force)
+    recorded = with_older_hook(manifest.load(root), tree.read(root, HOOK))
+    plan = plan_install(system_files(cli, LOCAL, program), recorded, partial(tree.read, root), force)
     if plan.conflicts:
         lines = [f"{root / name}: edited, or not written by inhw, and this version differs." for name in plan.conflicts]
         advice = "Nothing was changed. --force replaces these and keeps a copy of each."

@@ -13,9 +13,11 @@ import pytest
 from agent.cli import cli, run
 from agent.installation import contents, installer, manifest, manual, tree
 from agent.installation.contents import HOOK, File
+from tests.unit.test_vm_pairs import teamed
 
 CHECKOUT = Path(__file__).parents[2]
 UNIT = "etc/systemd/system/inhw.service"
+FIRST_HOOK = (Path(__file__).parent / "data/qemu-hook-0.1.0").read_bytes()
 files_of = functools.cache(contents.system_files)
 
 
@@ -177,21 +179,37 @@ def test_the_system_package_is_left_alone(root, capsys):
     assert files(root) == package
 
 
-def test_the_hook_passes_everything_on_but_never_fails_a_reconnect(root, tmp_path):
+def test_an_odd_path_reaches_the_unit_and_the_hook(root, tmp_path):
     program = tmp_path / "100% odd/inhw-hook"
     install(root, program=program.with_name("inhw"))
     assert f'ExecStart="{tmp_path}/100%% odd/inhw" run' in (root / UNIT).read_text()
-
-    def hook(operation):
-        done = subprocess.run([root / HOOK, "a vm", operation], input=b"<domain/>", capture_output=True, check=False)
-        return done.returncode, done.stdout
-
-    assert hook("prepare") == (0, b"")
     program.parent.mkdir()
-    program.write_text('#!/bin/sh\nprintf "%s|" "$@"; cat; exit 7\n')
+    program.write_text("#!/bin/sh\necho ran\n")
     program.chmod(0o755)
-    assert hook("prepare") == (7, b"a vm|prepare|<domain/>")
-    assert hook("reconnect") == (0, b"a vm|reconnect|<domain/>")
+    assert subprocess.check_output([root / HOOK, "a vm", "start"], input=teamed().encode()) == b"ran\n"
+
+
+@pytest.mark.parametrize("program", ["/usr/bin/inhw-hook", "/opt/a/bin/inhw-hook", "'/opt/my tools/inhw-hook'"])
+@pytest.mark.parametrize("recorded", [True, False], ids=["from-inhw-install", "left-by-the-deb"])
+def test_the_hook_of_the_first_release_is_upgraded(root, monkeypatch, capsys, program, recorded):
+    old = File(FIRST_HOOK.replace(b"/usr/bin/inhw-hook", program.encode()), 0o755)
+    if recorded:
+        with monkeypatch.context() as older:
+            older.setattr(installer, "system_files", lambda *_: {HOOK: old})
+            install(root)
+    else:
+        tree.change(root, [(HOOK, old)])
+    assert install(root) == 0
+    assert f"update  {root / HOOK}\n" in capsys.readouterr().out
+    assert files(root)[HOOK] == files_of(cli, contents.LOCAL, "/opt/a/bin/inhw")[HOOK]
+    assert [path.name for path in (root / HOOK).parent.iterdir()] == ["inhw"]
+
+
+@pytest.mark.parametrize("edit", [b"\nlogger hook\nprogram=", b"\nprogram=x; logger hook; program="])
+def test_an_edited_hook_of_the_first_release_is_not_overwritten(root, edit):
+    edited = {HOOK: File(FIRST_HOOK.replace(b"\nprogram=", edit), 0o755)}
+    tree.change(root, list(edited.items()))
+    assert (install(root), files(root)) == (1, edited)
 
 
 def test_the_man_page_has_every_command():
