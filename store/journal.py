@@ -47,6 +47,8 @@ class Journal:
     purge_owed: bool = False  # flows from before offload was turned on are still in the datapath
     sweep: tuple[str, ...] = ()  # devices on which Open vSwitch may have left tc filters
     aliases: dict[str, str] = field(default_factory=dict)  # a PF's PCI address by a name that it once had
+    # What the last `apply` set up, and the service may put back. None in a journal of 0.1.0.
+    applied_values: tuple[tuple[Key, Value], ...] | None = None
 
     def recording(self, changes: Iterable[Change]) -> "Journal":
         """Add changes. A setting that is changed again keeps its first original."""

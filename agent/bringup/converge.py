@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
+from agent.bringup.applied import applied_values
 from agent.bringup.draft import configured
 from agent.bringup.executor import FAULTS, OnDone, Run, StepFailed
 from agent.bringup.mode_change import without_pending
@@ -28,7 +29,7 @@ def converge(config: Config, host: Observed, plan: Plan, machine: Machine, on_do
     """Take the plan's steps. The caller holds the change lock."""
     run, whole = Run(host, machine, on_done), host.switch is not None
     try:
-        _begin(run, config)
+        _begin(run, config, changing=bool(plan.steps))
         run.perform(plan.nics)
         if whole:
             run.perform(draw_up(config, run.look(whole)).rest if plan.nics else plan.rest)
@@ -43,17 +44,19 @@ def converge(config: Config, host: Observed, plan: Plan, machine: Machine, on_do
     return Outcome(run.done, [str(failure) for failure in run.passed_over], left)
 
 
-def _begin(run: Run, config: Config) -> None:
+def _begin(run: Run, config: Config, changing: bool) -> None:
+    """A run that is killed leaves the host between two configs, and the service must not push it towards either."""
     journal = run.host.journal
     names = {wanted.device: nic.pci for wanted, nic in resolve(config, run.host).nics if wanted.device != nic.pci}
-    run.record(replace(journal, aliases=journal.aliases | names, applied=journal.applied and not config.is_empty))
+    run.record(replace(journal, aliases=journal.aliases | names, applied=journal.applied and not changing))
 
 
 def _finish(run: Run, config: Config, matches: bool) -> None:
     """Once the host matches, what the config doesn't name has been restored, and can be forgotten."""
-    journal = replace(run.host.journal, applied=not config.is_empty)
+    kept, named = configured(resolve(config, run.host)), {nic.device for nic in config.nics}
+    values = None if config.is_empty else applied_values(kept, run.host)
+    journal = replace(run.host.journal, applied=not config.is_empty, applied_values=values)
     if matches:
-        kept, named = configured(resolve(config, run.host)), {nic.device for nic in config.nics}
         changes = tuple(change for change in journal.changes if change.key in kept)
         journal = replace(
             journal, changes=changes, aliases={n: pci for n, pci in journal.aliases.items() if n in named}

@@ -1,73 +1,97 @@
-"""Drift, and the part of it that can be repaired without cutting traffic."""
+"""Finding drift, and repairing the part of it that nothing speaks against."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
-from agent.bringup.draft import configured
+from agent.bringup.comparison import Misfit, compare
 from agent.bringup.executor import Run, StepFailed
 from agent.bringup.observe import Observed
-from agent.bringup.planner import plan
-from agent.bringup.resolve import resolve
+from agent.bringup.restraints import Restraint, Restraints, claimed_ports
 from agent.bringup.settings import current, setting_of
-from agent.bringup.steps import ABSENT, DATABASE_KINDS, Kind, Step
+from agent.bringup.steps import Kind, Step
 from agent.bringup.writer import Machine
 from store.config import Config
 from store.lock import change_lock
 
+Failures = list[tuple[Step, str]]
+
+
+@dataclass(frozen=True)
+class Survey:
+    steps: list[tuple[Step, Restraint | None]]
+    misfit: Misfit | None = None  # why a part of the config could not be compared with the host
+    claimed: frozenset[str] = frozenset()  # to be passed to the next look
+
 
 @dataclass(frozen=True)
 class Repair:
-    done: list[Step] = field(default_factory=list)
-    failed: list[tuple[Step, str]] = field(default_factory=list)
-    left: list[Step] = field(default_factory=list)
+    done: list[Step]
+    failed: Failures
+    survey: Survey  # of the host afterwards
+
+    @property
+    def left(self) -> list[Step]:
+        return [step for step, _ in self.survey.steps]
 
 
-def find_drift(config: Config) -> list[Step]:
-    return plan(config, Machine().observe(with_switch=True))
+def find_drift(config: Config, claimed: frozenset[str] = frozenset()) -> Survey:
+    return _survey(config, Machine().observe(with_switch=True), claimed)
 
 
-def repair(config: Config, allowed: Callable[[Step], bool], machine: Machine | None = None) -> Repair:
+def repair(
+    config: Config,
+    allowed: Callable[[Step], bool],
+    machine: Machine | None = None,
+    claimed: frozenset[str] = frozenset(),
+) -> Repair:
     """Raises LockBusy at once if another process is changing the host."""
     machine = machine or Machine()
     with change_lock(wait=0):
         run = Run(machine.observe(with_switch=True), machine)
-        steps = plan(config, run.host)
-        chosen = [step for step in repairable(config, run.host, steps) if allowed(step)]
-        failed = []
-        # A setting stands or falls alone. The database's go together, with the work that they call for.
-        database = [step for step in chosen if step.kind in (*DATABASE_KINDS, Kind.OVS_PURGE)]
-        before = [[step] for step in chosen if step not in database and step.before is not ABSENT]
-        after = [[step] for step in chosen if step not in database and step.before is ABSENT]
-        for group in (*before, database, *after):
-            try:
-                run.perform(group)
-            except StepFailed as failure:
-                failed.append((failure.step, failure.reason))
-        return Repair(run.done, failed, plan(config, run.look(with_switch=True)) if chosen else steps)
+        survey = _survey(config, run.host, claimed)
+        chosen = [step for step, restraint in survey.steps if restraint is None and allowed(step)]
+        failed = [failure for group in _groups(chosen, run.host) for failure in _perform(run, group)]
+        if chosen:
+            survey = _survey(config, run.look(with_switch=True), survey.claimed)
+        return Repair(run.done, failed, survey)
 
 
-def repairable(config: Config, host: Observed, steps: list[Step]) -> list[Step]:
-    """The steps that only put back what the config names. Nothing is removed, and no VF or eswitch is touched."""
-    if not host.journal.applied:
-        return []
-    kept = configured(resolve(config, host))
-    # An option that needs a restart would be set and not yet in force, which hides the drift.
-    restart = any(step.kind == Kind.OVS_RESTART for step in steps)
-    new_bridges = {step.key.name for step in steps if step.kind == Kind.BRIDGE and step.after}
+def _survey(config: Config, host: Observed, claimed: frozenset[str]) -> Survey:
+    comparison, claimed = compare(config, host), claimed_ports(host, claimed)
+    restraints = Restraints(comparison, host, claimed)
+    steps = [(step, restraints.on(step)) for step in comparison.steps if restraints.is_drift(step)]
+    return Survey(steps, comparison.misfit, claimed)
 
-    def is_safe(step: Step) -> bool:
-        if step.disruptive or not step.after or (restart and step.kind == Kind.OVS_OPTION):
-            return False
-        if step.kind == Kind.PORT:
-            has_device = step.key.name in host.inventory.link
-            return has_device or any(tunnel.name == step.key.name for tunnel in config.tunnels)
-        if setting_of(step.kind).repairable and step.key in kept:
-            present = current(host, step.key) is not ABSENT and step.before is not ABSENT
-            return (present or step.key.name in new_bridges) and not awaits_removal(step)
-        return step.kind in (Kind.BRIDGE, Kind.OVS_PURGE)
 
-    def awaits_removal(step: Step) -> bool:
-        """An address that is moving must leave its old place first."""
-        return step.kind == Kind.ADDRESS and any(other.kind == Kind.ADDRESS and not other.after for other in steps)
+def _groups(steps: list[Step], host: Observed) -> Iterator[list[Step]]:
+    """A setting stands or falls alone. Options go with the flush that they call for, and ports in one transaction."""
+    options = [step for step in steps if step.kind in (Kind.OVS_OPTION, Kind.OVS_PURGE)]
+    ports = [step for step in steps if step.kind == Kind.PORT]
+    yield from ([step] for step in steps if step.kind not in (Kind.OVS_OPTION, Kind.OVS_PURGE, Kind.PORT))
+    if host.journal.purge_owed or any(step.kind == Kind.OVS_OPTION for step in options):
+        yield options
+    yield ports
 
-    return [step for step in steps if is_safe(step)]
+
+def _perform(run: Run, group: list[Step]) -> Failures:
+    try:
+        run.perform(group)
+    except StepFailed as failure:
+        if len(group) == 1 or failure.step.kind != Kind.PORT:
+            return [(failure.step, failure.reason)]
+        return _one_by_one(run, group)
+    return []
+
+
+def _one_by_one(run: Run, ports: list[Step]) -> Failures:
+    """One bad port fails the transaction, or only its read-back. Either way it must not cost the others theirs."""
+    failed = []
+    host = run.look(with_switch=True)
+    for step in ports:
+        if not step.is_met_by(current(host, step.key)):
+            failed += _perform(run, [step])
+        elif fault := setting_of(step.kind).verify(host, step):
+            failed.append((step, fault))
+        else:
+            run.done.append(step)
+    return failed

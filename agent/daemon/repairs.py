@@ -4,7 +4,8 @@ import logging
 import time
 from dataclasses import replace
 
-from agent.bringup.repair import Repair, find_drift, repair
+from agent.bringup.repair import Repair, Survey, find_drift, repair
+from agent.bringup.restraints import Restraint
 from agent.bringup.steps import Step
 from agent.daemon.backoff import Backoff
 from agent.daemon.log import Conditions
@@ -22,6 +23,9 @@ RETRY = 3.0
 ADVICE: dict[Waiting, str] = {
     "disruptive": "It interrupts traffic, so it is left to `inhw apply`.",
     "needs-apply": "It is left to `inhw apply`.",
+    "not-applied": "The last `inhw apply` did not set this up: it had another config, or the port was not inhw's.",
+    "no-bridge": "The bridge is gone, and a new one would lack its fail mode and rules, so it is left to `inhw apply`.",
+    "not-ours": "Someone else has taken, moved or unplugged it, so it is left alone.",
     "backed-off": "Backing off: the repair fails, or another tool keeps undoing it.",
     "repair-off": "metrics.repair is off, so it is left to `inhw apply`.",
     "config-changed": "The config file has changed, so repairs wait for `systemctl reload inhw`.",
@@ -37,6 +41,7 @@ class Repairer:
         self._backoff = Backoff()
         self._failures = Conditions(logger)
         self._waiting = Conditions(logger)
+        self._claimed: frozenset[str] = frozenset()
 
     def __call__(self) -> float:
         config, began = self._settings.config, time.monotonic()
@@ -44,12 +49,21 @@ class Repairer:
             self._shared.change(_without_drift)
             return float("inf")
         try:
-            steps = self._mend(config, find_drift(config))
+            survey = find_drift(config, self._claimed)
+            self._claimed = survey.claimed
+            steps = self._mend(config, survey)
         except (ConfigError, HostError, OvsError, StoreError) as error:
-            failed = Source(time.monotonic() - began, str(error).replace("\n", " "))
-            self._failures.update({type(error).__name__: f"cannot compare the host with its config: {failed.error}"})
-            self._shared.change(lambda state: state.with_reads({"drift": failed}, began, PERIOD))
-            return PERIOD if isinstance(error, ConfigError) else min(max(self._shared.state.interval, RETRY), PERIOD)
+            return self._report_failure(error, began)
+        # The rest has been repaired, but its steps are not the whole drift.
+        due = self._report_failure(survey.misfit, began) if survey.misfit else self._report(steps, began)
+        retries = (
+            self._backoff.pause(_key(step), time.monotonic()) or RETRY
+            for step, why in steps
+            if why in ("backed-off", "failed", "pending")
+        )
+        return min([due, *retries])
+
+    def _report(self, steps: list[tuple[Step, Waiting]], began: float) -> float:
         self._failures.update({})
         self._waiting.update(
             {(_key(step), why): f"drift: {step.description}. {ADVICE[why]}" for step, why in steps if why in ADVICE}
@@ -59,39 +73,44 @@ class Repairer:
         self._shared.change(
             lambda state: replace(state.with_reads({"drift": Source(now - began)}, now, PERIOD), drift=drift)
         )
-        retries = (
-            self._backoff.pause(_key(step), now) or RETRY
-            for step, why in steps
-            if why in ("backed-off", "failed", "pending")
-        )
-        return min([PERIOD, *retries])
+        return PERIOD
 
-    def _mend(self, config: Config, steps: list[Step]) -> list[tuple[Step, Waiting]]:
+    def _report_failure(self, error: Exception, began: float) -> float:
+        failed = Source(time.monotonic() - began, str(error).replace("\n", " "))
+        self._failures.update({type(error).__name__: f"cannot compare the host with its config: {failed.error}"})
+        self._shared.change(lambda state: state.with_reads({"drift": failed}, began, PERIOD))
+        return PERIOD if isinstance(error, ConfigError) else min(max(self._shared.state.interval, RETRY), PERIOD)
+
+    def _mend(self, config: Config, survey: Survey) -> list[tuple[Step, Waiting]]:
         """Repairs what may be repaired, and gives each other step with the reason that it waits."""
         hold: Waiting | None = None
         if not config.metrics.repair:
             hold = "repair-off"
-        elif steps and self._settings.outdated():
-            # `inhw apply` may have brought the host to the new file, which the old config would now undo.
+        elif survey.steps and self._settings.outdated():
+            # The operator is changing the set-up, and the old config is no guide to it.
             hold = "config-changed"
 
-        def reason(step: Step, otherwise: Waiting = "pending") -> Waiting:
-            if step.disruptive:
-                return "disruptive"
-            return hold or ("backed-off" if self._backoff.pause(_key(step), time.monotonic()) else otherwise)
+        def reason(step: Step, restraint: Restraint | None = None, otherwise: Waiting = "pending") -> Waiting:
+            if restraint == "disruptive":
+                return restraint
+            backed_off = self._backoff.pause(_key(step), time.monotonic())
+            return hold or restraint or ("backed-off" if backed_off else otherwise)
 
-        if all(reason(step) != "pending" for step in steps):
-            return [(step, reason(step)) for step in steps]
+        waiting = [(step, reason(step, restraint)) for step, restraint in survey.steps]
+        if all(why != "pending" for _, why in waiting):
+            return waiting
         try:
-            result = repair(config, lambda step: reason(step) == "pending")
+            result = repair(config, lambda step: reason(step) == "pending", claimed=self._claimed)
         except LockBusy:
-            return [(step, reason(step)) for step in steps]
+            return waiting
         self._record(result)
-        if not result.done and not result.failed:
-            return [(step, reason(step, "needs-apply")) for step in result.left]
-        # What is left may have drifted only meanwhile, so it gets another look.
         failed = {_key(step) for step, _ in result.failed}
-        return [(step, reason(step, "failed" if _key(step) in failed else "pending")) for step in result.left]
+        # After a repair, what is left may have drifted only meanwhile, so it gets another look.
+        rest: Waiting = "pending" if result.done or failed else "needs-apply"
+        return [
+            (step, reason(step, restraint, "failed" if _key(step) in failed else rest))
+            for step, restraint in result.survey.steps
+        ]
 
     def _record(self, result: Repair) -> None:
         for step in result.done:

@@ -142,10 +142,12 @@ class Service:
         self._reload_wanted = False
         try:
             config = self._settings.read()
-            if config is not None:
+            # `repair = false` must take effect even on a host that no longer fits the set-up.
+            if config is not None and self._settings.differs(config):
                 # A host that can't be read just now says nothing against the config.
                 with contextlib.suppress(HostError, OvsError, StoreError):
-                    find_drift(config)
+                    if misfit := find_drift(config).misfit:
+                        raise misfit
             self._move_server(metrics_of(config))
         except (ConfigError, Failure) as error:
             logger.error("reload refused, the old config runs on: %s", "; ".join(str(error).split("\n")))

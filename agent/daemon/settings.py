@@ -25,9 +25,13 @@ class Settings:
     def outdated(self) -> bool:
         """Whether the file now asks for another host. A bad file asks for nothing."""
         try:
-            return _host_part(self.read()) != _host_part(self.config)
+            return self.differs(self.read())
         except ConfigError:
             return False
+
+    def differs(self, config: Config | None) -> bool:
+        """Whether it asks for another host than the running config does."""
+        return _host_part(config) != _host_part(self.config)
 
 
 def metrics_of(config: Config | None) -> MetricsConfig:

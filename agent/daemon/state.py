@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Generic, Literal, NamedTuple, TypeVar
 
+from agent.bringup.restraints import Restraint
 from agent.daemon.digest import FlowCounts, FlowRates, PortCause
 from agent.daemon.traffic import PortTotals
 from offload_checks.analysis.accounting import PortTraffic
@@ -17,7 +18,7 @@ STALE_AFTER_READS = 3
 GRACE_SECONDS = 10.0
 
 T = TypeVar("T")
-Waiting = Literal["disruptive", "needs-apply", "backed-off", "failed", "pending", "repair-off", "config-changed"]
+Waiting = Restraint | Literal["backed-off", "failed", "pending", "repair-off", "config-changed"]
 
 
 def expiry(now: float, interval: float) -> float:

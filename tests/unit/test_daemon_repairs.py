@@ -1,15 +1,18 @@
 """Which drift the service repairs, on a host that is a set of pending steps."""
 
+from pathlib import Path
 from types import SimpleNamespace
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 import pytest
 
+from agent.bringup.repair import Repair, Survey
+from agent.bringup.restraints import Restraint
 from agent.daemon import repairs
 from agent.daemon.settings import Settings
 from agent.daemon.state import SharedState, State
 from ovs_flows.errors import OvsUnavailable
-from store.errors import LockBusy
+from store.errors import ConfigError, LockBusy
 
 CONFIG = '[[bridge]]\nname = "br0"\n'
 
@@ -27,6 +30,7 @@ PORT, MODE = Step("port", "vf0"), Step("mode", "pf0", disruptive=True)
 class Host:
     def __init__(self, path):
         self.path, self.steps, self.now, self.refusal, self.error = path, set(), 0, None, None
+        self.restraints, self.misfit, self.claims, self.told = {}, None, set(), None
         self.configure(CONFIG)
 
     def configure(self, text):
@@ -34,15 +38,19 @@ class Host:
         self.shared = SharedState(State(10))
         self.look = repairs.Repairer(self.shared, Settings(self.path))
 
-    def repair(self, config, allowed):
+    def survey(self, config=None, claimed=frozenset()):
+        steps = [(step, "disruptive" if step.disruptive else self.restraints.get(step)) for step in self.steps]
+        return Survey(steps, self.misfit, claimed | self.claims)
+
+    def repair(self, config, allowed, claimed):
         if self.error:
             raise self.error
-        tried = [step for step in self.steps if step.kind == "port" and allowed(step)]
-        left = list(self.steps - set(tried))
+        self.told = claimed
+        tried = [step for step, why in self.survey().steps if step.kind == "port" and not why and allowed(step)]
         if self.refusal:
-            return SimpleNamespace(done=[], failed=[(step, self.refusal) for step in tried], left=list(self.steps))
-        self.steps = set(left)
-        return SimpleNamespace(done=tried, failed=[], left=left)
+            return Repair([], [(step, self.refusal) for step in tried], self.survey())
+        self.steps -= set(tried)
+        return Repair(tried, [], self.survey())
 
     def waiting(self):
         return {step.kind: step.state for step in self.shared.state.drift.get(self.now)}
@@ -51,7 +59,7 @@ class Host:
 @pytest.fixture
 def host(tmp_path, monkeypatch):
     host = Host(tmp_path / "config.toml")
-    monkeypatch.setattr(repairs, "find_drift", lambda config: list(host.steps))
+    monkeypatch.setattr(repairs, "find_drift", host.survey)
     monkeypatch.setattr(repairs, "repair", host.repair)
     monkeypatch.setattr(repairs, "time", SimpleNamespace(monotonic=lambda: host.now))
     return host
@@ -119,3 +127,31 @@ def test_the_old_config_never_undoes_a_newer_file(host, edited, waiting):
     host.steps = {PORT}
     host.look()
     assert host.waiting() == waiting
+
+
+@pytest.mark.parametrize("restraint", get_args(Restraint)[1:])
+def test_a_step_that_is_left_alone_is_logged_once_and_takes_no_lock(host, caplog, restraint):
+    host.steps, host.restraints, host.error = {PORT}, {PORT: restraint}, AssertionError("it went for the lock")
+    assert [host.look(), host.look()] == [repairs.PERIOD] * 2
+    assert host.waiting() == {"port": restraint}
+    assert (caplog.text.count(repairs.ADVICE[restraint]), host.shared.state.problems(0)) == (1, [])
+
+
+def test_an_entry_that_does_not_fit_is_reported_while_the_rest_is_repaired(host):
+    host.steps, host.misfit = {PORT}, ConfigError(["nic[1].device: no such device"])
+    host.look()
+    assert (host.steps, host.shared.state.problems(0)) == (set(), ["drift: nic[1].device: no such device"])
+    assert host.shared.state.drift.get(0) is None
+
+
+def test_it_remembers_an_orchestrators_ports_from_one_look_to_the_next(host):
+    host.claims = {"vf1"}
+    host.look()
+    host.steps, host.claims = {PORT}, set()
+    host.look()
+    assert host.told == {"vf1"}
+
+
+def test_the_manual_explains_every_state():
+    manual = (Path(__file__).parents[2] / "docs/service.md").read_text()
+    assert [state for state in get_args(Restraint) if f"| `{state}` |" not in manual] == []

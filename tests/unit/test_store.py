@@ -30,7 +30,8 @@ def stored(tmp_path, monkeypatch):
 def test_a_version_1_journal_opens_whole_and_is_written_as_it_was(stored):
     assert journal.load() == Journal(1, "b1", (COUNT, OFFLOAD), True, 812, False, ("pf0vf0",), ALIASES)
     journal.save(journal.load())
-    assert json.loads(stored.read_bytes()) == json.loads(VERSION_1)
+    added_since = {"applied_values": None}
+    assert added_since | json.loads(stored.read_bytes()) == added_since | json.loads(VERSION_1)
 
 
 def test_a_reboot_forgets_what_the_kernel_forgot(stored):
