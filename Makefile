@@ -3,7 +3,7 @@
 BIN := .venv/bin
 INHW_LAB_CACHE ?= $(HOME)/.cache/inhw-lab
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env=INHW_LAB_CACHE,INHW_LAB_ACCEL)
-APT := $(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get -q -o Acquire::Retries=5
+APT := $(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get -q -o Acquire::Retries=5 -o DPkg::Lock::Timeout=600
 # The lab installs its own tools when it first builds its image.
 PACKAGES := python3 python3-venv ca-certificates gcc libc6-dev
 LAB_TESTS ?= tests/lab

@@ -53,8 +53,9 @@ def _prepare_apt() -> str:
     missing = [package for tool, package in HOST_TOOLS.items() if not shutil.which(tool)]
     step("updating the package lists", ["apt-get", "update"], log)
     # An old keyring lacks the keys that sign Debian 13.
-    install = ["apt-get", "install", "-y", "--no-install-recommends", "debian-archive-keyring"]
-    step("installing tools", ["env", "DEBIAN_FRONTEND=noninteractive", *install, *missing], log)
+    install = ["apt-get", "-o", "DPkg::Lock::Timeout=600", "install", "-y", "--no-install-recommends"]
+    install += ["debian-archive-keyring", *missing]
+    step("installing tools", ["env", "DEBIAN_FRONTEND=noninteractive", *install], log)
     query = ["apt-get", "indextargets", "--format", "$(REPO_URI)", "Label: Debian"]
     mirrors = subprocess.run(query, capture_output=True, text=True, check=True).stdout.split()
     if not mirrors:
