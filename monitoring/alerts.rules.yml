@@ -17,11 +17,12 @@ groups:
             Run `inhw check` on the host for the flows and the fix.
           runbook: docs/alerts.md#inhwsoftwaretraffichigh
 
+      # The missed packets are those of every port, so the hardware ones are too.
       - alert: InhwOffloadRatioDropped
         expr: |
           1 - (instance:inhw_missed_packets:rate > 100) / (
             instance:inhw_missed_packets:rate
-            + ignoring (path) instance_path:inhw_port_packets:rate1m{path="hardware"}
+            + sum without (port, role, vm, path) (port_path:inhw_port_packets:rate1m{path="hardware"})
           ) < 0.9
         for: 1m
         labels:

@@ -4,16 +4,34 @@ groups:
   - name: inhw.recording
     interval: 15s
     rules:
-      # Uplinks are in here with role="uplink". Host and fleet sums leave them out,
-      # since their slow path includes the host's own traffic.
+      # Uplinks and internal ports are in here, with their roles.
       - record: port_path:inhw_port_packets:rate1m
         expr: |
           rate(inhw_port_packets_total[1m])
           * on (job, instance, port) group_left (role, vm)
           topk by (job, instance, port) (1, inhw_port_info)
 
+      - record: port_path:inhw_port_out_packets:rate1m
+        expr: |
+          rate(inhw_port_out_packets_total[1m])
+          * on (job, instance, port) group_left (role, vm)
+          topk by (job, instance, port) (1, inhw_port_info)
+
+      # What the VMs sent, and what came for them through an uplink. The rest of an
+      # uplink's packets, and an internal port's, are the host's own traffic.
       - record: instance_path:inhw_port_packets:rate1m
-        expr: sum without (port, role, vm) (port_path:inhw_port_packets:rate1m{role!="uplink"})
+        expr: |
+          sum without (port, role, vm) (
+            port_path:inhw_port_packets:rate1m{role!~"uplink|internal"}
+            or rate(inhw_uplink_vm_packets_total[1m])
+          )
+
+      - record: vm_path:inhw_port_packets:rate1m
+        expr: |
+          sum without (port, role) (
+            label_replace(port_path:inhw_port_packets:rate1m{vm!=""}, "direction", "sent", "", "")
+            or label_replace(port_path:inhw_port_out_packets:rate1m{vm!=""}, "direction", "received", "", "")
+          )
 
       - record: job_path:inhw_port_packets:rate1m
         expr: sum by (job, path) (instance_path:inhw_port_packets:rate1m)
@@ -22,6 +40,11 @@ groups:
         expr: |
           sum without (path) (port_path:inhw_port_packets:rate1m{path="hardware"})
           / (sum without (path) (port_path:inhw_port_packets:rate1m) > 0)
+
+      - record: vm:inhw_offload:ratio_rate1m
+        expr: |
+          sum without (path, direction) (vm_path:inhw_port_packets:rate1m{path="hardware"})
+          / (sum without (path, direction) (vm_path:inhw_port_packets:rate1m) > 0)
 
       - record: instance:inhw_offload:ratio_rate1m
         expr: |

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 
+from offload_checks.analysis.acceptance import STRICT, Policy
 from offload_checks.analysis.assessment import Report, assess, rests_on_fresh_counters
 from offload_checks.analysis.summary import ranked
 from offload_checks.collect import extack
@@ -18,33 +19,35 @@ from switchdev.errors import HostError
 _DETRACED = 50  # flows
 
 
-def watch(interval: float, trace_seconds: float | None, aggregate: bool) -> Report:
+def watch(interval: float, trace_seconds: float | None, aggregate: bool, policy: Policy = STRICT) -> Report:
     extack.sweep()
     if trace_seconds is None:
-        return _look(interval, time.sleep, aggregate)[1]
+        return _look(interval, time.sleep, aggregate, policy)[1]
     with ExitStack() as stack:
         try:
             tracer = stack.enter_context(extack.tracing())
         except HostError as error:
-            before, report = _look(interval, time.sleep, aggregate)
-            return assess(before, _failed(report.sample, "trace", str(error)))
+            before, report = _look(interval, time.sleep, aggregate, policy)
+            return assess(before, _failed(report.sample, "trace", str(error)), policy)
         # The samples come last, so that the flows that were refused are in them.
         tracer.listen(max(trace_seconds - interval, 0))
-        before, report = _look(interval, tracer.listen, aggregate)
+        before, report = _look(interval, tracer.listen, aggregate, policy)
         tracer.listen(0)
-    return _with_openflow(assess(before, replace(report.sample, messages=dict(tracer.messages.most_common()))))
+    return _with_openflow(assess(before, replace(report.sample, messages=dict(tracer.messages.most_common())), policy))
 
 
-def _look(interval: float, wait: Callable[[float], None], aggregate: bool) -> tuple[Sample | None, Report]:
+def _look(
+    interval: float, wait: Callable[[float], None], aggregate: bool, policy: Policy
+) -> tuple[Sample | None, Report]:
     """Where the NIC's counters may not have caught up with a change in the traffic, look again once they have."""
     before, after = take_samples(interval, wait, aggregate=aggregate)
-    report = assess(before, after)
+    report = assess(before, after, policy)
     if report.failures or not rests_on_fresh_counters(before, report):
         return before, report
     wait(max(after.clock + LONGEST_REFRESH_SECONDS - time.monotonic(), 0))
     del before, after, report  # with many flows, they are most of our memory
     before, after = take_samples(interval, wait, aggregate=aggregate)
-    return before, assess(before, after)
+    return before, assess(before, after, policy)
 
 
 def take_samples(

@@ -1,16 +1,19 @@
 """`inhw check`: where flows run, and why."""
 
+from pathlib import Path
+
 import click
 
 from agent.console.exits import Exit, require_root
 from agent.console.terminal import complain, show, show_json
-from agent.options.shared import Number, checked_config_option, json_option, number_option
+from agent.options.policy import chosen_policy, floor_option
+from agent.options.shared import Number, config_option, json_option, number_option
 
 _SECONDS = Number(0, 3600)
 
 
 @click.command("check")
-@checked_config_option
+@config_option
 @json_option
 @click.option("--all", "show_all", is_flag=True, help="List every flow, not only the busiest.")
 @number_option(
@@ -22,17 +25,23 @@ _SECONDS = Number(0, 3600)
     metavar="SECONDS",
     help="For this long, collect the driver's reasons for refusing new flows; also name the OpenFlow rules.",
 )
-def command(as_json: bool, show_all: bool, interval: float, trace: float | None) -> Exit:
+@floor_option
+def command(
+    config_path: Path | None, as_json: bool, show_all: bool, interval: float, trace: float | None, floor: float | None
+) -> Exit:
     """Show the offload ratio, and the flows that run on the CPU with their causes.
 
-    Changes nothing, and needs no config. Exits with 1 on a finding, and with 3 when any part of the host
-    could not be inspected.
+    Changes nothing, and needs no config, though one can accept causes. Exits with 1 on a finding, and with 3
+    when any part of the host could not be inspected.
     """
     from agent.reports.check import exit_status, failure_messages, report_json, report_lines
     from offload_checks.check import watch
 
+    if floor and not interval:
+        raise click.UsageError("--floor is a rate, and --interval 0 gives none. Leave out one of them.")
+    policy = chosen_policy(config_path, floor)
     require_root("check")
-    report = watch(interval, trace, aggregate=not show_all)
+    report = watch(interval, trace, aggregate=not show_all, policy=policy)
     if as_json:
         show_json(report_json(report, show_all))
     else:

@@ -6,6 +6,7 @@ import os
 import sys
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
@@ -13,9 +14,11 @@ import click
 from agent.console.exits import Exit, require_root
 from agent.console.streams import output_error
 from agent.console.terminal import show, show_json, width_of
-from agent.options.shared import Number, checked_config_option, json_option, number_option
+from agent.options.policy import chosen_policy, floor_option
+from agent.options.shared import Number, config_option, json_option, number_option
 
 if TYPE_CHECKING:
+    from offload_checks.analysis.acceptance import Policy
     from offload_checks.analysis.assessment import Report
 
 _PLAIN_HEIGHT = 60
@@ -25,17 +28,19 @@ _PLAIN_HEIGHT = 60
 @number_option("--interval", Number(0.1, 3600), 2.0, "The pause between two samples.")
 @click.option("--count", type=click.IntRange(1), metavar="N", help="Stop after N frames, with check's exit status.")
 @json_option
-@checked_config_option
-def command(interval: float, count: int | None, as_json: bool) -> Exit:
+@floor_option
+@config_option
+def command(interval: float, count: int | None, as_json: bool, floor: float | None, config_path: Path | None) -> Exit:
     """Watch the offload ratio by port and VM, and the busiest software flows.
 
     Press q to quit. When the output is not a terminal, frames follow one another; with --json, one a line.
     """
     from agent.reports.check import exit_status, report_json
-    from agent.reports.top import screen, vm_packets
+    from agent.reports.top import screen
 
+    policy = chosen_policy(config_path, floor)
     require_root("top")
-    reports = _reports()
+    reports = _reports(policy)
     report = next(reports)
     if sys.stdout.isatty() and not as_json and count is None and os.environ.get("TERM") != "dumb":
         _watch(reports, interval)
@@ -44,8 +49,7 @@ def command(interval: float, count: int | None, as_json: bool) -> Exit:
         time.sleep(interval)
         report = next(reports)
         if as_json:
-            vms = [{"vm": vm, "ratio": paths.ratio, "packets": vars(paths)} for vm, paths in vm_packets(report).items()]
-            show_json(report_json(report, False) | {"vms": vms})
+            show_json(report_json(report, False))
         else:
             show([*screen(report, _PLAIN_HEIGHT, width_of(sys.stdout)), ""])
         if output_error():
@@ -53,14 +57,14 @@ def command(interval: float, count: int | None, as_json: bool) -> Exit:
     return exit_status(report)
 
 
-def _reports() -> Iterator["Report"]:
+def _reports(policy: "Policy") -> Iterator["Report"]:
     from offload_checks.analysis.assessment import assess
     from offload_checks.collect.scan import take_sample
 
     sample = None
     while True:
         before, sample = sample, take_sample(sample)
-        yield assess(before, sample)
+        yield assess(before, sample, policy)
 
 
 def _watch(reports: Iterator["Report"], interval: float) -> None:

@@ -20,9 +20,12 @@ def _gauge(labels: str, text: str) -> Metric:
 METRICS = {
     "inhw_port_packets_total": _counter("port path", "Packets that entered the switch at a port, by path."),
     "inhw_port_bytes_total": _counter("port path", "Bytes that entered the switch at a port, by path."),
+    "inhw_port_out_packets_total": _counter("port path", "Packets that left the switch for a VF or a tap, by path."),
+    "inhw_uplink_vm_packets_total": _counter("port path", "Packets that entered at an uplink for a VF or a tap."),
     "inhw_port_info": _gauge("port role bridge pf vf vm", "What is behind a port. Always 1."),
-    "inhw_offload_ratio": _gauge("", "Hardware packets over all packets in the last interval, uplinks apart."),
+    "inhw_offload_ratio": _gauge("", "Hardware packets over all packets from and to VMs in the last interval."),
     "inhw_port_offload_ratio": _gauge("port", "A port's hardware packets over all its packets in the last interval."),
+    "inhw_port_out_offload_ratio": _gauge("port", "The same for the packets that left the switch at a port."),
     "inhw_flows": _gauge("place", "Datapath flows by where they run."),
     "inhw_orphaned_filters": _gauge("", "tc filters that Open vSwitch left behind and no longer manages."),
     "inhw_cause_flows": _gauge("cause expected", "Flows that run or leak on the CPU, by cause."),
@@ -30,6 +33,11 @@ METRICS = {
     "inhw_scan_software_packet_rate": _gauge(
         "port cause expected", "Packets a second that the CPU switched between the last two scans, by cause."
     ),
+    "inhw_scan_connection_rate": _gauge(
+        "", "Connections opened a second through conntrack between the last two scans."
+    ),
+    "inhw_accepted_cause_info": _gauge("cause port reason", "A cause that the config accepts. Always 1."),
+    "inhw_config_floor_packet_rate": _gauge("", "Packets a second below which a cause counts as expected."),
     "inhw_eswitch_mode": _gauge("pf mode", "1 for the mode that a PF's eswitch is in, 0 for the other."),
     "inhw_eswitch_configured": _gauge("pf", "1 for each PF that the config puts in switchdev mode."),
     "inhw_doctor_findings": _gauge("severity", "Findings of the host checks."),

@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from offload_checks.analysis.accounting import HOST_ROLES, UNATTRIBUTED, FlowTally
+from offload_checks.analysis.acceptance import STRICT, Policy
+from offload_checks.analysis.accounting import HOST_ROLES, FlowTally
 from offload_checks.analysis.assessment import Report
 from offload_checks.analysis.summary import by_place
 from offload_checks.model.flows import Cause, count_by_key
@@ -23,6 +24,7 @@ class FlowCounts:
     places: dict[str, int]
     orphaned: int
     causes: dict[tuple[str, bool], int]  # by id and whether it is expected
+    policy: Policy = STRICT  # by which they were judged
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,8 @@ class FlowRates:
     software: dict[PortCause, float] = field(default_factory=dict)
     unaccounted: dict[str, float] = field(default_factory=dict)
     tallies: dict[str, FlowTally] = field(default_factory=dict)
-    examples: dict[str, Cause] = field(default_factory=dict)  # of each cause's busiest flow
+    examples: dict[str, Cause] = field(default_factory=dict)  # of each cause's busiest flow that is a finding
+    connections: float | None = None  # opened a second
 
 
 def count_flows(report: Report) -> FlowCounts | None:
@@ -41,8 +44,11 @@ def count_flows(report: Report) -> FlowCounts | None:
         return None
     return FlowCounts(
         by_place(report.verdicts),
-        sum(each.flow.count for each in report.verdicts if each.flow.orphaned),
+        sum(
+            each.flow.count for each in report.verdicts if each.flow.orphaned and each.cause and not each.cause.expected
+        ),
         count_by_key(((each.cause.id, each.cause.expected), each.flow) for each in report.verdicts if each.cause),
+        report.policy,
     )
 
 
@@ -50,21 +56,12 @@ def software_packets(report: Report) -> dict[PortCause, int]:
     """The packets that the CPU switched between the report's two samples."""
     if report.seconds is None:
         return {}
-    # One cause can be expected of some flows and not of others. The busier side names the port's packets.
-    balance: dict[tuple[str | None, str], float] = {}
-    for verdict in report.verdicts:
-        if verdict.cause and (rate := verdict.flow.software_rate):
-            for key in ((verdict.flow.in_port, verdict.cause.id), (None, verdict.cause.id)):
-                balance[key] = balance.get(key, 0) + (rate if verdict.cause.expected else -rate)
-    packets = {}
-    for name, port in report.ports.items():
-        for cause, count in port.causes.items():
-            if cause == UNATTRIBUTED:
-                expected = port.role not in HOST_ROLES  # the host's own traffic needs no flow
-            else:
-                expected = balance.get((name, cause), balance.get((None, cause), 0)) > 0
-            packets[PortCause(name, cause, expected)] = count
-    return packets
+    return {
+        PortCause(name, cause, expected): count
+        for name, port in report.ports.items()
+        for expected, causes in ((False, port.unexpected), (True, port.expected))
+        for cause, count in causes.items()
+    }
 
 
 def flow_rates(report: Report, packets: dict[PortCause, int]) -> FlowRates | None:
@@ -75,11 +72,12 @@ def flow_rates(report: Report, packets: dict[PortCause, int]) -> FlowRates | Non
     busiest: dict[str, tuple[float, Cause]] = {}
     for verdict in report.verdicts:
         cause, rate = verdict.cause, verdict.flow.software_rate
-        if cause and rate and (cause.id not in busiest or rate > busiest[cause.id][0]):
+        if cause and rate and not cause.expected and (cause.id not in busiest or rate > busiest[cause.id][0]):
             busiest[cause.id] = rate, cause
     return FlowRates(
         {key: count / seconds for key, count in packets.items()},
         {name: port.packets.unaccounted / seconds for name, port in report.ports.items() if port.role in HOST_ROLES},
         report.tallies,
         {name: cause for name, (_, cause) in busiest.items()},
+        report.connection_rate,
     )

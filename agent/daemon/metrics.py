@@ -52,6 +52,13 @@ def _ports(state: State, now: float) -> Iterator[Series]:
         for metric, paths in (("inhw_port_packets_total", totals.packets), ("inhw_port_bytes_total", totals.bytes)):
             for path, count in vars(paths).items():
                 yield metric, (name, path), count
+        for metric, part in (
+            ("inhw_port_out_packets_total", totals.out),
+            ("inhw_uplink_vm_packets_total", totals.to_vms),
+        ):
+            if part is not None:
+                yield metric, (name, "hardware"), part.hardware
+                yield metric, (name, "software"), part.software
     traffic = state.traffic.get(now) or {}
     inventory, switch = state.host.inventory or Inventory(), state.host.switch
     vms = vms_by_port(switch)
@@ -62,6 +69,8 @@ def _ports(state: State, now: float) -> Iterator[Series]:
         yield "inhw_port_info", (name, port.role, bridge, pf, vf, vms.get(name)), 1
         if port.packets.ratio is not None:
             yield "inhw_port_offload_ratio", (name,), port.packets.ratio
+        if port.out and port.out.ratio is not None:
+            yield "inhw_port_out_offload_ratio", (name,), port.out.ratio
     if (ratio := host_packets(traffic).ratio) is not None:
         yield "inhw_offload_ratio", (), ratio
 
@@ -72,7 +81,13 @@ def _flows(state: State, now: float) -> Iterator[Series]:
         yield "inhw_software_packets_total", key, packets
         if rates is not None:
             yield "inhw_scan_software_packet_rate", key, rates.software.get(key, 0)
+    if rates is not None:
+        yield "inhw_scan_connection_rate", (), rates.connections or 0
     if flows := state.flows.get(now):
+        yield "inhw_config_floor_packet_rate", (), flows.policy.floor
+        accepted = ((each.cause, port, each.reason) for each in flows.policy.accepted for port in each.ports or ["*"])
+        for labels in dict.fromkeys(accepted):
+            yield "inhw_accepted_cause_info", labels, 1
         yield "inhw_orphaned_filters", (), flows.orphaned
         for place, count in flows.places.items():
             yield "inhw_flows", (place,), count

@@ -17,6 +17,8 @@ class PortTotals:
     seen: float
     packets: Paths = field(default_factory=Paths)
     bytes: Paths = field(default_factory=Paths)
+    out: Paths | None = None
+    to_vms: Paths | None = None  # on an uplink
 
 
 def add_traffic(
@@ -25,7 +27,9 @@ def add_traffic(
     added = {name: port for name, port in totals.items() if now - port.seen < KEEP_VANISHED_SECONDS}
     for name, port in ports.items():
         old = totals.get(name) or PortTotals(now)
-        added[name] = PortTotals(now, old.packets + port.packets, old.bytes + port.bytes)
+        out = old.out if port.out is None else port.out + (old.out or Paths())
+        to_vms = port.to_vms + (old.to_vms or Paths()) if port.role == "uplink" else None
+        added[name] = PortTotals(now, old.packets + port.packets, old.bytes + port.bytes, out, to_vms)
     return added
 
 
@@ -43,11 +47,7 @@ def account_between_scans(
         for name, tally in tallies.items()
         if name in ports
         and tally.hardware
-        and ports[name].packets.software > (_SURGE_FACTOR * _software_rate(tally) + _SURGE_FLOOR) * seconds
+        and ports[name].packets.software > (_SURGE_FACTOR * tally.software + _SURGE_FLOOR) * seconds
         and ports[name].role == "representor"
     }
     return account(before, after, {**tallies, **outdated}) if outdated else ports
-
-
-def _software_rate(tally: FlowTally) -> float:
-    return sum(tally.first_chain.values()) + sum(tally.later_chains.values())

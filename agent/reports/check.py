@@ -10,6 +10,7 @@ from agent.console.layout import paragraphs, table
 from offload_checks.analysis.accounting import HOST_ROLES, Paths, PortTraffic
 from offload_checks.analysis.assessment import Report
 from offload_checks.analysis.summary import by_place, cause_lines, flow_json, group_json, groups, ranked, summarize
+from offload_checks.analysis.vm_traffic import VmTraffic, by_vm
 from offload_checks.model.flows import Verdict
 from offload_checks.model.host import HostState
 from ovs_flows.vm_names import vms_by_port
@@ -58,14 +59,17 @@ def report_json(report: Report, show_all: bool) -> dict[str, Any]:
         }
         for name, source in sample.sources.items()
     }
-    summary = summarize(report.verdicts, sample.skipped_lines)
+    summary = summarize(report.verdicts, sample.skipped_lines) | _paths_json(report.packets)
+    summary |= {"connection_rate": report.connection_rate, "floor": report.policy.floor}
     document = {
         "schema": 1,
         "status": exit_status(report).name.lower(),
         "seconds": report.seconds,
-        "summary": summary | {"offload_ratio": report.packets.ratio, "packets": asdict(report.packets)},
+        "summary": summary,
         "ports": [_port_json(owners, name, report.ports[name]) for name in _in_order(report)],
+        "vms": [_vm_json(vm, traffic) for vm, traffic in by_vm(report.ports, sample.host.switch).items()],
         "findings": [asdict(notice) for notice in report.notices],
+        "accepted_findings": [asdict(notice) | {"accepted": reason} for notice, reason in report.accepted.items()],
         "causes": [group_json(group) for group in groups(report.verdicts)],
         "flows": [_flow_json(report, owners, verdict) for verdict in _listed(report.verdicts, show_all)],
         "sources": sources,
@@ -80,7 +84,8 @@ def report_lines(report: Report, show_all: bool) -> list[str]:
     sections = paragraphs(
         _headline(report),
         _port_lines(report, owners, show_all),
-        (line for n in report.notices for line in (f"{n.id} ({n.subject}): {n.evidence}", f"  Fix: {n.fix}")),
+        _outbound_lines(report, owners, show_all),
+        _notice_lines(report),
         cause_lines(report.verdicts, None if show_all else _PER_CAUSE, owners.label),
         _healthy_lines(report, owners) if show_all else [],
         _trace_lines(report),
@@ -120,7 +125,25 @@ def _in_order(report: Report) -> list[str]:
 
 
 def _port_json(owners: _Owners, name: str, port: PortTraffic) -> dict[str, Any]:
-    return {"name": name, **owners.of(name), "offload_ratio": port.packets.ratio} | asdict(port)
+    return {
+        "name": name,
+        **owners.of(name),
+        "role": port.role,
+        **_paths_json(port.packets),
+        "bytes": asdict(port.bytes),
+        "dropped": port.dropped,
+        "causes": port.causes,
+        "out": port.out and _paths_json(port.out),
+    }
+
+
+def _paths_json(packets: Paths) -> dict[str, Any]:
+    return {"offload_ratio": packets.ratio, "packets": asdict(packets)}
+
+
+def _vm_json(vm: str, traffic: VmTraffic) -> dict[str, Any]:
+    directions = {"sent": _paths_json(traffic.sent), "received": _paths_json(traffic.received)}
+    return {"vm": vm, "ratio": traffic.packets.ratio, "packets": asdict(traffic.packets)} | directions
 
 
 def percent(packets: Paths) -> str | None:
@@ -146,6 +169,8 @@ def _headline(report: Report) -> Iterator[str]:
     flows = by_place(report.verdicts)
     partial = " (incomplete)" if {"tc", "datapath_flows"} & report.failures.keys() else ""
     yield f"Flows{partial}: {flows['hardware']:,} in hardware, {flows['software']:,} in software"
+    if report.connection_rate:
+        yield f"Connections: {_amount(report, report.connection_rate * (report.seconds or 1))} opened a second"
 
 
 def _port_lines(report: Report, owners: _Owners, show_all: bool) -> list[str]:
@@ -159,6 +184,23 @@ def _port_lines(report: Report, owners: _Owners, show_all: bool) -> list[str]:
     unit = "" if report.seconds is None else "/s"
     header = ["PORT", "ROLE", "VF", "VM", "RATIO", *(f"{path.upper()}{unit}" for path in asdict(Paths()))]
     return table(header, rows, right=(2, 4, 5, 6, 7)) if rows else []
+
+
+def _outbound_lines(report: Report, owners: _Owners, show_all: bool) -> list[str]:
+    rows = []
+    for name in _in_order(report):
+        if (out := report.ports[name].out) and (show_all or out.total):
+            owner, amounts = owners.of(name), (_amount(report, packets) for packets in (out.hardware, out.software))
+            rows.append([name, owner["vf"], owner["vm"], percent(out), *amounts])
+    unit = "" if report.seconds is None else "/s"
+    header = ["TOWARDS", "VF", "VM", "RATIO", f"HARDWARE{unit}", f"SOFTWARE{unit}"]
+    return table(header, rows, right=(1, 3, 4, 5)) if rows else []
+
+
+def _notice_lines(report: Report) -> Iterator[str]:
+    for notice in (*report.notices, *report.accepted):
+        yield f"{notice.id} ({notice.subject}): {notice.evidence}"
+        yield f"  Accepted: {report.accepted[notice]}" if notice in report.accepted else f"  Fix: {notice.fix}"
 
 
 def _healthy_lines(report: Report, owners: _Owners) -> list[str]:

@@ -1,27 +1,19 @@
 """Lays a report out as one screen of `inhw top`."""
 
 import time
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from itertools import accumulate, chain
 
 from agent.console.layout import fit, table
 from agent.reports.check import failure_messages, percent
-from offload_checks.analysis.accounting import HOST_ROLES, Paths
+from offload_checks.analysis.accounting import Paths
 from offload_checks.analysis.assessment import Report
-from offload_checks.analysis.summary import by_place, ranked
+from offload_checks.analysis.summary import by_place, ranked, standing
+from offload_checks.analysis.vm_traffic import by_vm
 from offload_checks.model.flows import Verdict
 from ovs_flows.vm_names import vms_by_port
 
 RATES = ("RATIO", "HARDWARE/S", "SOFTWARE/S", "UNACCOUNTED/S")
-
-
-def vm_packets(report: Report) -> dict[str, Paths]:
-    totals: defaultdict[str, Paths] = defaultdict(Paths)
-    for name, vm in vms_by_port(report.sample.host.switch).items():
-        if name in report.ports and report.ports[name].role in HOST_ROLES:
-            totals[vm] += report.ports[name].packets
-    return dict(totals)
 
 
 def screen(report: Report, height: int, width: int | None = None) -> list[str]:
@@ -32,13 +24,16 @@ def screen(report: Report, height: int, width: int | None = None) -> list[str]:
     port_rows = [
         (name, report.ports[name].role, vms.get(name), *_rates(ports[name], seconds)) for name in _worst_first(ports)
     ]
-    by_vm = vm_packets(report)
-    vm_rows = [(vm, *_rates(by_vm[vm], seconds)) for vm in _worst_first(by_vm)]
+    traffic = by_vm(report.ports, report.sample.host.switch)
+    vm_rows = [
+        (vm, *_rates(traffic[vm].packets, seconds), percent(traffic[vm].sent), percent(traffic[vm].received))
+        for vm in _worst_first({vm: each.packets for vm, each in traffic.items()})
+    ]
     on_cpu = [verdict for verdict in report.verdicts if verdict.cause and verdict.flow.software_rate]
     busiest, flows = ranked(on_cpu)[:height], sum(verdict.flow.count for verdict in on_cpu)
     tables = [
         (table(("PORT", "ROLE", "VM", *RATES), port_rows, right=range(3, 7)), len(port_rows)),
-        (table(("VM", *RATES), vm_rows, right=range(1, 5)), len(vm_rows)),
+        (table(("VM", *RATES, "SENT", "RECEIVED"), vm_rows, right=range(1, 7)), len(vm_rows)),
         (table(("SOFTWARE/S", "PORT", "CAUSE", "EVIDENCE"), map(_flow_row, busiest), right=[0]), flows),
     ]
     fitted = [([fit(line, width) for line in lines], count) for lines, count in tables if count]
@@ -63,6 +58,8 @@ def _heading(report: Report) -> list[str]:
     if "counters" not in report.failures:
         parts.append("no traffic" if ratio is None else f"offload ratio {ratio}")
     parts.append(f"{places['hardware']} of {sum(places.values())} flows in hardware")
+    if report.connection_rate:
+        parts.append(f"{report.connection_rate:,.0f} connections/s")
     return [
         "   ".join(parts),
         *(f"INCOMPLETE: {message}" for message in failure_messages(report)),
@@ -81,7 +78,7 @@ def _rates(paths: Paths, seconds: float) -> tuple[str | None, ...]:
 
 def _flow_row(verdict: Verdict) -> tuple[object, ...]:
     flow, cause = verdict.flow, verdict.cause
-    name = cause and cause.id + (" (expected)" if cause.expected else "")
+    name = cause and cause.id + (f" ({standing(cause)})" if cause.expected else "")
     return f"{flow.software_rate:,.0f}", flow.in_port, name, cause and cause.evidence
 
 

@@ -52,3 +52,26 @@ tests:
         eval_time: 2m
         exp_samples:
           - {labels: '{}', value: 10}
+
+  - name: a host and a VM count both directions, and not the host's own traffic
+    interval: 15s
+    input_series:
+      - {series: 'inhw_port_info{job="inhw", instance="hv", port="vf0", role="representor", vm="web"}', values: 1x8}
+      - {series: 'inhw_port_info{job="inhw", instance="hv", port="p0", role="uplink"}', values: 1x8}
+      - {series: 'inhw_port_info{job="inhw", instance="hv", port="br0", role="internal"}', values: 1x8}
+      - {series: 'inhw_port_packets_total{job="inhw", instance="hv", port="vf0", path="hardware"}', values: 0+1500x8}
+      - {series: 'inhw_port_packets_total{job="inhw", instance="hv", port="p0", path="software"}', values: 0+9000x8}
+      - {series: 'inhw_port_packets_total{job="inhw", instance="hv", port="br0", path="software"}', values: 0+9000x8}
+      - {series: 'inhw_uplink_vm_packets_total{job="inhw", instance="hv", port="p0", path="software"}', values: 0+1500x8}
+      - {series: 'inhw_port_out_packets_total{job="inhw", instance="hv", port="vf0", path="software"}', values: 0+1500x8}
+    promql_expr_test:
+      - expr: instance:inhw_offload:ratio_rate1m or vm:inhw_offload:ratio_rate1m
+        eval_time: 2m
+        exp_samples:
+          - {labels: 'instance:inhw_offload:ratio_rate1m{job="inhw", instance="hv"}', value: 0.5}
+          - {labels: 'vm:inhw_offload:ratio_rate1m{job="inhw", instance="hv", vm="web"}', value: 0.5}
+      - expr: sum by (direction, path) (vm_path:inhw_port_packets:rate1m)
+        eval_time: 2m
+        exp_samples:
+          - {labels: '{direction="sent", path="hardware"}', value: 100}
+          - {labels: '{direction="received", path="software"}', value: 100}

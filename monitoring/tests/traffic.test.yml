@@ -73,3 +73,32 @@ tests:
       - {series: 'inhw_scan_software_packet_rate{instance="hv", cause="some", expected="false"}', values: 5000x8}
     alert_rule_test:
       - {eval_time: 2m, alertname: InhwOffloadRatioDropped}
+
+  - name: an uplink's hardware packets weigh against its software ones
+    interval: 15s
+    input_series:
+      - {series: 'inhw_port_info{instance="hv", port="vf0", role="representor"}', values: 1x8}
+      - {series: 'inhw_port_info{instance="hv", port="p0", role="uplink"}', values: 1x8}
+      - {series: 'inhw_port_packets_total{instance="hv", port="vf0", path="hardware"}', values: 0+7500x8}
+      - {series: 'inhw_port_packets_total{instance="hv", port="p0", path="hardware"}', values: 0+15000000x8}
+      - {series: 'inhw_scan_software_packet_rate{instance="hv", port="p0", cause="some", expected="false"}', values: 150x8}
+    promql_expr_test:
+      - {expr: 'ALERTS{alertname="InhwOffloadRatioDropped"}', eval_time: 2m}
+
+  - name: decapsulation in software pages although the VM sends in hardware
+    interval: 15s
+    input_series:
+      - {series: 'inhw_port_info{instance="hv", port="vf0", role="representor"}', values: 1x8}
+      - {series: 'inhw_port_info{instance="hv", port="p0", role="uplink"}', values: 1x8}
+      - {series: 'inhw_port_packets_total{instance="hv", port="vf0", path="hardware"}', values: 0+7500x8}
+      - {series: 'inhw_port_packets_total{instance="hv", port="p0", path="hardware"}', values: 0x8}
+      - {series: 'inhw_scan_software_packet_rate{instance="hv", port="p0", cause="some", expected="false"}', values: 500x8}
+    alert_rule_test:
+      - eval_time: 2m
+        alertname: InhwOffloadRatioDropped
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: hv}
+            exp_annotations:
+              summary: hv offloads only 50% of the packets that belong in the NIC
+              description: The main cause is some. Run `inhw check` on the host.
+              runbook: docs/alerts.md#inhwoffloadratiodropped

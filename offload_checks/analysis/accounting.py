@@ -7,14 +7,16 @@ second also covers flows that were born and expired between two scans.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
+from offload_checks.analysis.recirculation import Pipelines, software_packets, software_rate
 from offload_checks.model.flows import Verdict
 from offload_checks.model.port_growth import port_growth
 from offload_checks.model.sample import Counters, PortCounters, Role
 
 UNATTRIBUTED = "unattributed"  # stands for a cause where no flow that was seen accounts for a software packet
+HOST_TRAFFIC = "host-traffic"
 # An uplink's slow path includes the host's own traffic, and so does an internal port.
 HOST_ROLES = ("representor", "software")
 _CARRIED_BY_UPLINKS = ("tunnel", "stacked")
@@ -43,13 +45,20 @@ class Paths:
 
 @dataclass(frozen=True)
 class PortTraffic:
-    """What entered the switch through one port in one interval."""
+    """What entered the switch through one port in one interval, and what left through it."""
 
     role: Role
     packets: Paths = Paths()
     bytes: Paths = Paths()
     dropped: int = 0  # the part of `packets.unaccounted` that the driver admits to having lost
     causes: dict[str, int] = field(default_factory=dict)  # `packets.software`, by cause id or UNATTRIBUTED
+    expected: dict[str, int] = field(default_factory=dict)  # the part of `causes` that is no finding
+    out: Paths | None = None  # towards the VF or the tap; None on other ports, and where the driver doesn't tell
+    to_vms: Paths = Paths()  # on an uplink, the part of `packets` that was for a VF or a tap
+
+    @property
+    def unexpected(self) -> dict[str, int]:
+        return dict(Counter(self.causes) - Counter(self.expected))
 
 
 @dataclass
@@ -59,23 +68,30 @@ class FlowTally:
     hardware: float = 0
     hardware_bytes: float = 0
     offloaded: bool = False  # whether any of them is in hardware, even if it counted nothing
-    # By cause. A recirculated packet is counted in each chain, so later chains are kept apart.
+    # By cause, each packet at the stage where it left the NIC. A later stage may lack its feeders, so it is kept apart.
     first_chain: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     later_chains: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+    expected: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))  # part of those two
+
+    @property
+    def software(self) -> float:
+        return sum(self.first_chain.values()) + sum(self.later_chains.values())
 
     def add(self, other: "FlowTally", hardware_weight: float, software_weight: float) -> None:
         self.hardware += other.hardware * hardware_weight
         self.hardware_bytes += other.hardware_bytes * hardware_weight
         self.offloaded |= other.offloaded
-        for mine, theirs in ((self.first_chain, other.first_chain), (self.later_chains, other.later_chains)):
+        pairs = (self.first_chain, other.first_chain), (self.later_chains, other.later_chains)
+        for mine, theirs in (*pairs, (self.expected, other.expected)):
             for cause, packets in theirs.items():
                 mine[cause] += packets * software_weight
 
 
-def tally_flows(verdicts: Iterable[Verdict], rates: bool) -> dict[str, FlowTally]:
+def tally_flows(verdicts: Sequence[Verdict], rates: bool) -> dict[str, FlowTally]:
     """Add flows up by input port: in packets a second, or with `rates` false in packets."""
     tallies: defaultdict[str, FlowTally] = defaultdict(FlowTally)
-    for verdict in verdicts:
+    counted_once = Pipelines(verdicts).counted_once(software_rate if rates else software_packets)
+    for verdict, own in zip(verdicts, counted_once, strict=True):
         flow = verdict.flow
         packets = flow.rate if rates else flow.packets
         if flow.in_port is None:
@@ -91,9 +107,11 @@ def tally_flows(verdicts: Iterable[Verdict], rates: bool) -> dict[str, FlowTally
         if last_stage and flow.hardware_packets:
             tally.hardware += packets - software
             tally.hardware_bytes += (packets - software) * (flow.bytes or 0) / (flow.packets or 1)
-        if software:
+        if own:
             causes = tally.later_chains if flow.chain else tally.first_chain
-            causes[verdict.cause.id if verdict.cause else UNATTRIBUTED] += software
+            causes[verdict.cause.id if verdict.cause else UNATTRIBUTED] += own
+            if verdict.cause and verdict.cause.expected:
+                tally.expected[verdict.cause.id] += own
     return dict(tallies)
 
 
@@ -116,11 +134,34 @@ def account(before: Counters | None, after: Counters, tallies: Mapping[str, Flow
         for name, port in ports.items():
             if port.cpu_rx_packets is not None:
                 hardware[name] = min(_hardware_at_most(port), round(hardware[name] * tolerance))
-    return {name: _traffic(port, hardware[name], seen[name]) for name, port in ports.items()}
+    traffic = {name: _traffic(port, hardware[name], seen[name]) for name, port in ports.items()}
+    return _with_inbound({name: replace(each, out=_outbound(growth[name])) for name, each in traffic.items()})
 
 
 def host_packets(ports: Mapping[str, PortTraffic]) -> Paths:
-    return sum((port.packets for port in ports.values() if port.role in HOST_ROLES), Paths())
+    """The traffic of the host's VMs. A packet from one of them to another counts once."""
+    return sum((port.packets if port.role in HOST_ROLES else port.to_vms for port in ports.values()), Paths())
+
+
+def _outbound(port: PortCounters) -> Paths | None:
+    if port.role not in HOST_ROLES or not port.has_totals or port.cpu_tx_packets is None:
+        return None
+    return Paths(max(port.tx_packets - port.cpu_tx_packets, 0), port.cpu_tx_packets)
+
+
+def _with_inbound(ports: dict[str, PortTraffic]) -> dict[str, PortTraffic]:
+    """An uplink's packets count for the VMs as far as flows switched them, and as far as the VMs got that many."""
+    uplinks = {name: port for name, port in ports.items() if port.role == "uplink"}
+    hardware = {name: port.packets.hardware for name, port in uplinks.items()}
+    software = {
+        name: sum(count for cause, count in port.causes.items() if cause not in (UNATTRIBUTED, HOST_TRAFFIC))
+        for name, port in uplinks.items()
+    }
+    received = [port.out for port in ports.values() if port.role in HOST_ROLES]
+    if None not in received:
+        most = sum(filter(None, received), Paths())
+        hardware, software = _share_out(most.hardware, hardware), _share_out(most.software, software)
+    return ports | {name: replace(port, to_vms=Paths(hardware[name], software[name])) for name, port in uplinks.items()}
 
 
 def _hardware_at_most(port: PortCounters) -> int:
@@ -133,7 +174,7 @@ def _with_totals(port: PortCounters, seen: FlowTally) -> PortCounters:
         return port
     if not port.counts_flows:
         return PortCounters(port.role)
-    packets = round(sum(seen.first_chain.values())) if port.cpu_rx_packets is None else port.cpu_rx_packets
+    packets = round(seen.software) if port.cpu_rx_packets is None else port.cpu_rx_packets
     size = packets * port.rx_bytes // (port.rx_packets or 1)
     totals = packets + round(seen.hardware), size + round(seen.hardware_bytes)
     return PortCounters(port.role, port.index, *totals, cpu_rx_packets=packets, cpu_rx_bytes=size)
@@ -169,11 +210,18 @@ def _tallies_by_port(
     for name, port in growth.items():
         if name in tallies:
             (carried if port.role in _CARRIED_BY_UPLINKS else seen[name]).add(tallies[name], seconds, seconds)
+    tunnels = (name for name, port in growth.items() if port.role == "tunnel" and name in tallies)
+    tunnelled = sum(sum(tallies[name].first_chain.values()) for name in tunnels) * seconds
     uplinks = {name: port for name, port in growth.items() if port.role == "uplink"}
     fast = {name: _hardware_at_most(port) if port.has_totals else 1 for name, port in uplinks.items()}
     slow = sum(map(_slow_path_at_most, uplinks.values())) or 1
     for name, port in uplinks.items():
-        seen[name].add(carried, fast[name] / (sum(fast.values()) or 1), _slow_path_at_most(port) / slow)
+        share = _slow_path_at_most(port) / slow
+        seen[name].add(carried, fast[name] / (sum(fast.values()) or 1), share)
+        # Where the uplink is on a bridge, a tunnel's packet passes the flow to the bridge's own port on its way.
+        for counts in (seen[name].first_chain, seen[name].expected):
+            if HOST_TRAFFIC in counts:
+                counts[HOST_TRAFFIC] = max(counts[HOST_TRAFFIC] - tunnelled * share, 0)
     return seen
 
 
@@ -197,15 +245,20 @@ def _share_out(available: int, wanted: Mapping[str, float]) -> dict[str, int]:
 def _traffic(port: PortCounters, hardware: int, seen: FlowTally) -> PortTraffic:
     software = port.cpu_rx_packets
     if software is None:
-        software = min(round(sum(seen.first_chain.values())), _hardware_at_most(port) - hardware)
+        software = min(round(seen.software), _hardware_at_most(port) - hardware)
     packets = Paths(hardware, software, max(port.rx_packets - hardware - software, 0))
 
     causes = Counter(_share_out(software, seen.first_chain))
     causes.update(_share_out(software - causes.total(), seen.later_chains))
     causes[UNATTRIBUTED] += software - causes.total()
-    return PortTraffic(
-        port.role, packets, _bytes(port, packets), min(port.rx_dropped, packets.unaccounted), dict(+causes)
-    )
+    expected: Counter[str] = Counter()
+    for cause, amount in seen.expected.items():
+        if amount:
+            expected[cause] = round(causes[cause] * amount / (seen.first_chain[cause] + seen.later_chains[cause]))
+    if port.role not in HOST_ROLES:
+        expected[UNATTRIBUTED] = causes[UNATTRIBUTED]  # the host's own traffic needs no flow
+    dropped = min(port.rx_dropped, packets.unaccounted)
+    return PortTraffic(port.role, packets, _bytes(port, packets), dropped, dict(+causes), dict(+expected))
 
 
 def _bytes(port: PortCounters, packets: Paths) -> Paths:

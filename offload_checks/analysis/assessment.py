@@ -1,8 +1,11 @@
 """Turns samples into the report that `check`, `top` and the metrics show. Nothing here touches the host."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from shlex import quote
 
+from offload_checks.analysis.acceptance import STRICT, Policy, waive_flows, waive_unattributed
 from offload_checks.analysis.accounting import (
     UNATTRIBUTED,
     FlowTally,
@@ -12,19 +15,24 @@ from offload_checks.analysis.accounting import (
     host_packets,
     tally_flows,
 )
+from offload_checks.analysis.connections import excuse_connections
 from offload_checks.analysis.summary import has_finding
 from offload_checks.causes.diagnosis import diagnose
 from offload_checks.causes.host_rules import flow_limit
 from offload_checks.doctor import examine
 from offload_checks.doctor.table import CHECKS
-from offload_checks.model.flows import Verdict
-from offload_checks.model.rates import periods, with_rates
+from offload_checks.model.census import turnover
+from offload_checks.model.flows import Flow, Verdict
+from offload_checks.model.rates import INSTALL_ALLOWANCE, periods, with_rates
 from offload_checks.model.sample import Sample
 
 # Ports are not all read in the same instant, and a flow's first packets always take the slow path.
 # So packets that nothing explains are a finding only above both of these.
 _FLOOR_RATE = 100
 _FLOOR_SHARE = 0.25
+# Far fewer will do where no flow could have carried them. That is known only if none can have expired unseen.
+_FEWEST_STRAYS, _STRAY_SHARE = 5, 0.75
+_FLOW_IDLE_SECONDS = 10
 # An orphaned filter is already reported as a flow.
 _HOST_CHECKS = [check for check in CHECKS if check.severity == "error" and check.id != "orphaned-filters"]
 
@@ -48,6 +56,9 @@ class Report:
     ports: dict[str, PortTraffic]
     notices: tuple[Notice, ...]
     failures: dict[str, str]  # by source, from either sample
+    connection_rate: float | None = None  # opened a second; None with one sample, or when no flow uses conntrack
+    policy: Policy = STRICT
+    accepted: dict[Notice, str] = field(default_factory=dict)  # with the config's reason; these are not in `notices`
 
     @property
     def packets(self) -> Paths:
@@ -58,7 +69,7 @@ class Report:
         return bool(self.notices) or has_finding(self.verdicts)
 
 
-def assess(before: Sample | None, after: Sample) -> Report:
+def assess(before: Sample | None, after: Sample, policy: Policy = STRICT) -> Report:
     if before is not None and after.clock <= before.clock:
         before = None
     flows, seconds, failures = after.flows, None, after.host.failures
@@ -68,14 +79,34 @@ def assess(before: Sample | None, after: Sample) -> Report:
         flows = list(with_rates(after.baseline(before), flows, periods(before, after), complete))
         failures = before.host.failures | failures
     verdicts = diagnose(flows, after.host, list(after.messages or ()))
+    born = _born(before, after)
+    unsettled = [index for index in born if _has_unrated_packets(flows[index])]
+    zones = turnover(before.census if before else None, after.census) if after.census else None
+    verdicts, connection_rate = excuse_connections(verdicts, zones, seconds, unsettled)
+    verdicts = waive_flows(verdicts, policy, rates=before is not None)
     tallies = tally_flows(verdicts, rates=before is not None)
-    ports = account(before.counters if before else None, after.counters, tallies)
+    ports = waive_unattributed(account(before.counters if before else None, after.counters, tallies), policy, seconds)
     findings = examine(before, after, checks=_HOST_CHECKS).findings
     notices = [Notice(each.id, each.subject, each.evidence, each.fix) for each in findings]
     notices += (Notice(clue.id, "ovs", clue.evidence, clue.cause().fix) for clue in flow_limit(after.host.upcalls))
+    accepted = {each: reason for each in notices if (reason := policy.reason(each.id, each.subject))}
+    notices = [each for each in notices if each not in accepted]
     if seconds is not None:
-        notices += _port_notices(ports, seconds, flows_known=not failures)
-    return Report(after, seconds, verdicts, tallies, ports, tuple(notices), failures)
+        notices += _loss_notices(ports, seconds)
+        notices += () if failures else _stray_notices(ports, seconds, flows, {flows[at].in_port for at in born})
+    return Report(after, seconds, verdicts, tallies, ports, tuple(notices), failures, connection_rate, policy, accepted)
+
+
+def _born(before: Sample | None, after: Sample) -> list[int]:
+    """The positions of the flows that the earlier sample lacks."""
+    if before is None:
+        return []
+    known = {(flow.ufid, flow.handle) for flow in after.baseline(before)}
+    return [at for at, flow in enumerate(after.flows) if flow.count == 1 and (flow.ufid, flow.handle) not in known]
+
+
+def _has_unrated_packets(flow: Flow) -> bool:
+    return flow.place == "hardware" and flow.software_rate == 0 and (flow.software_packets or 0) > INSTALL_ALLOWANCE
 
 
 def rests_on_fresh_counters(before: Sample | None, report: Report) -> bool:
@@ -100,7 +131,7 @@ def _is_unaccounted(port: PortTraffic, seconds: float) -> bool:
     return port.role == "representor" and port.packets.unaccounted - port.dropped >= _floor(port, seconds)
 
 
-def _port_notices(ports: Mapping[str, PortTraffic], seconds: float, flows_known: bool) -> Iterator[Notice]:
+def _loss_notices(ports: Mapping[str, PortTraffic], seconds: float) -> Iterator[Notice]:
     for name, port in ports.items():
         total = port.packets.total
         if port.dropped:
@@ -110,8 +141,6 @@ def _port_notices(ports: Mapping[str, PortTraffic], seconds: float, flows_known:
                 f"{port.dropped} of {total} packets were dropped on the way to the CPU",
                 "The slow path is overloaded. Get this port's busiest software flow offloaded.",
             )
-        if port.role != "representor":
-            continue
         if _is_unaccounted(port, seconds):
             yield Notice(
                 "unaccounted-traffic",
@@ -119,10 +148,27 @@ def _port_notices(ports: Mapping[str, PortTraffic], seconds: float, flows_known:
                 f"{port.packets.unaccounted} of {total} packets neither reached the CPU nor show as forwarded",
                 "An overloaded slow path drops packets uncounted. Get this port's busiest software flow offloaded.",
             )
-        if flows_known and port.causes.get(UNATTRIBUTED, 0) >= _floor(port, seconds):
+
+
+def _stray_notices(
+    ports: Mapping[str, PortTraffic], seconds: float, flows: Sequence[Flow], with_new_flows: set[str | None]
+) -> Iterator[Notice]:
+    ever_counted: Counter[str | None] = Counter()
+    for flow in flows:
+        ever_counted[flow.in_port] += flow.software_packets or 0
+    for name, port in ports.items():
+        strays, total = port.unexpected.get(UNATTRIBUTED, 0), port.packets.total
+        if port.role != "representor" or not strays:
+            continue
+        # A packet that reaches OVS either hits a flow or makes one.
+        all_flows_seen = seconds <= _FLOW_IDLE_SECONDS and name not in with_new_flows
+        bypassed = all_flows_seen and strays - ever_counted[name] >= max(_FEWEST_STRAYS, _STRAY_SHARE * total)
+        if bypassed or strays >= _floor(port, seconds):
             yield Notice(
                 "unattributed-software",
                 name,
-                f"{port.causes[UNATTRIBUTED]} of {total} packets reached the CPU through no flow that was seen",
-                "Check again. If it stays, flows are short-lived or the port is on no bridge: run `inhw doctor`.",
+                f"{strays} of {total} packets reached the CPU through no flow that was seen",
+                ("" if bypassed else "Check again, since flows may be short-lived. ")
+                + "Look for a filter that is not OVS's and takes them first, with "
+                f"`tc -s filter show dev {quote(name)} ingress`, or with `inhw doctor` for a port on no bridge.",
             )

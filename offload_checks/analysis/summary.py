@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from offload_checks.analysis.acceptance import Waived
+from offload_checks.analysis.recirculation import Pipelines, software_rate
 from offload_checks.causes.table import CAUSES
 from offload_checks.model.flows import Cause, Confidence, Flow, Verdict, count_by_key
 from offload_checks.model.shape import brief_match
@@ -27,9 +29,23 @@ class Group:
     fix: str
     evidence: str  # that of the busiest flow
     packets: int | None
-    rate: float | None  # software packets a second
+    rate: float | None  # software packets a second; like `packets`, without those that an earlier stage counted
     verdicts: list[Verdict]  # busiest first, and no aggregates
     flows: int
+    quality: str  # its confidence, or why it is no finding
+    accepted: str | None  # the config's reason
+    below_floor: bool
+    passed_on: bool  # it has packets on the CPU, and all are counted at an earlier stage
+
+
+def _waiver(cause: Cause) -> tuple[str | None, bool]:
+    return (cause.reason, cause.reason is None) if isinstance(cause, Waived) else (None, False)
+
+
+def standing(cause: Cause) -> str | None:
+    """Why a cause is no finding, if it is none."""
+    accepted, below_floor = _waiver(cause)
+    return "accepted" if accepted else "below the floor" if below_floor else "expected" if cause.expected else None
 
 
 def _cpu_packets(flow: Flow) -> int | None:
@@ -56,19 +72,27 @@ def has_finding(verdicts: Iterable[Verdict]) -> bool:
 
 def groups(verdicts: Iterable[Verdict]) -> list[Group]:
     """Rank by software packets a second, or by packets where there are no rates. Expected traffic comes last."""
-    members: defaultdict[tuple[str, Confidence, bool, str], list[Verdict]] = defaultdict(list)
-    for verdict in verdicts:
+    on_cpu = [verdict for verdict in verdicts if verdict.cause]
+    pipelines = Pipelines(on_cpu)
+    own_packets, own_rates = pipelines.counted_once(_cpu_packets), pipelines.counted_once(software_rate)
+    members: defaultdict[tuple[object, ...], list[int]] = defaultdict(list)
+    for index, verdict in enumerate(on_cpu):
         if cause := verdict.cause:
-            members[cause.id, cause.confidence, cause.expected, cause.fix].append(verdict)
+            members[cause.id, cause.confidence, cause.expected, cause.fix, _waiver(cause)].append(index)
     found = []
-    for key, each in members.items():
-        counts = [count for verdict in each if (count := _cpu_packets(verdict.flow)) is not None]
-        rates = [verdict.flow.software_rate for verdict in each if verdict.flow.software_rate is not None]
+    for indexes in members.values():
+        each = [on_cpu[index] for index in indexes]
+        counts = [count for index in indexes if (count := own_packets[index]) is not None]
+        rates = [rate for index in indexes if (rate := own_rates[index]) is not None]
         listed = ranked(each)
-        cause = (listed or each)[0].cause
-        totals = sum(counts) if counts else None, sum(rates) if rates else None
-        flows = sum(verdict.flow.count for verdict in each)
-        found.append(Group(*key, cause.evidence if cause else "", *totals, listed, flows))
+        if cause := (listed or each)[0].cause:
+            packets, rate = round(sum(counts)) if counts else None, sum(rates) if rates else None
+            counted = (verdict.flow.software_rate if rates else _cpu_packets(verdict.flow) for verdict in each)
+            passed_on = not (rate if rates else packets) and any(counted)
+            flows = sum(verdict.flow.count for verdict in each)
+            quality = standing(cause) or cause.confidence
+            head = cause.id, cause.confidence, cause.expected, cause.fix, cause.evidence
+            found.append(Group(*head, packets, rate, listed, flows, quality, *_waiver(cause), passed_on))
     return sorted(found, key=lambda group: (group.expected, -(group.rate or 0), -(group.packets or 0), -group.flows))
 
 
@@ -83,7 +107,9 @@ def summarize(verdicts: Sequence[Verdict], skipped: int = 0) -> dict[str, Any]:
 
 
 def cause_json(cause: Cause | Group) -> dict[str, Any]:
-    return {key: getattr(cause, key) for key in _CAUSE_KEYS}
+    accepted, below_floor = (cause.accepted, cause.below_floor) if isinstance(cause, Group) else _waiver(cause)
+    document = {key: getattr(cause, key) for key in _CAUSE_KEYS}
+    return document | {"accepted": accepted, "below_floor": below_floor} if accepted or below_floor else document
 
 
 def flow_json(verdict: Verdict) -> dict[str, Any]:
@@ -124,15 +150,18 @@ def cause_lines(verdicts: Iterable[Verdict], limit: int | None = 5, label: Calla
     """Each cause with its `limit` busiest flows. `label` may add to a port's name."""
     lines: list[str] = []
     for group in groups(verdicts):
-        quality = "expected" if group.expected else group.confidence
+        quality = group.quality
         heading = f"{group.id}: {CAUSES[group.id].title}" + ("" if quality == "unknown" else f" ({quality})")
         counted = group.rate is not None or group.packets is not None
         load = _traffic(group.rate, group.packets) + " on the CPU" * counted
+        load = "whose packets are counted at an earlier stage" if group.passed_on else load
         lines += [""] * bool(lines)
         lines += [heading, f"  {count(group.flows, 'flow')}, {load}"]
         lines.append(f"  Evidence: {group.evidence}")
-        if not group.expected:
-            lines.append(f"  {'Next' if quality == 'unknown' else 'Fix'}: {group.fix}")
+        if group.accepted:
+            lines.append(f"  Accepted: {group.accepted}")
+        elif group.below_floor or not group.expected:
+            lines.append(f"  {'Next' if group.confidence == 'unknown' else 'Fix'}: {group.fix}")
         shown = group.verdicts[:limit]
         for verdict in shown:
             lines += _flow_lines(verdict, label, group.evidence)

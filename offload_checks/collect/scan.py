@@ -19,6 +19,7 @@ from offload_checks.collect.sources.eswitch_log import read_leaked_tables
 from offload_checks.collect.sources.kernel import read_cpus, read_kernel
 from offload_checks.collect.sources.udp_tunnels import read_udp_tunnel_ports
 from offload_checks.collect.sources.vswitchd import Vswitchd
+from offload_checks.model.census import Census
 from offload_checks.model.flows import Flow
 from offload_checks.model.host import DatapathPort, HostState, Kernel, Qdisc, Upcalls
 from offload_checks.model.sample import Counters, Hook, Reading, Sample, Source
@@ -87,7 +88,7 @@ def take_sample(
 
     at_risk = inventory is not None and any(map(can_lose_slow_path, inventory.nics))
     leaked_tables = scan.read("kernel_log", lambda: read_leaked_tables() if at_risk else ()) or ()
-    host = _with_surroundings(scan, host)
+    host, census = _with_surroundings(scan, host)
     host = replace(
         host,
         qdiscs=scan.qdiscs,
@@ -98,6 +99,7 @@ def take_sample(
     )
     sample = Sample(host, scan.flows, counters, scan.sources, time.time(), clock, scan.vswitchd.skipped_lines)
     sample = replace(sample, readings=scan.readings, datapath_clock=scan.datapath_clock, leaked_tables=leaked_tables)
+    sample = replace(sample, census=census)
     return AggregatedSample(**vars(sample), tables=scan.tables, recalled=scan.history.recalled) if aggregate else sample
 
 
@@ -253,7 +255,7 @@ class _Scan:
         ]
 
 
-def _with_surroundings(scan: _Scan, host: HostState) -> HostState:
+def _with_surroundings(scan: _Scan, host: HostState) -> tuple[HostState, Census | None]:
     inventory = host.inventory or Inventory()
     for nic in inventory.nics:
         if nic.eswitch_error:
@@ -263,12 +265,10 @@ def _with_surroundings(scan: _Scan, host: HostState) -> HostState:
     read = {flow.actions: flow for flow in scan.flows if flow.is_read}.values()
     peers = list(_tunnel_peers(host.switch or Switch(), read))[:_PEER_LIMIT]
     tracked = any(flow.uses_conntrack for flow in read)
-    return replace(
-        host,
-        routes=scan.read("routes", lambda: routes_to(peers)) or {},
-        udp_tunnel_ports=scan.read("udp_tunnels", lambda: read_udp_tunnel_ports(uplinks)) or {},
-        conntrack=scan.read("conntrack", lambda: read_conntrack(nics) if tracked else None),
-    )
+    routes = scan.read("routes", lambda: routes_to(peers)) or {}
+    udp_tunnel_ports = scan.read("udp_tunnels", lambda: read_udp_tunnel_ports(uplinks)) or {}
+    conntrack, census = scan.read("conntrack", lambda: read_conntrack(nics) if tracked else None) or (None, None)
+    return replace(host, routes=routes, udp_tunnel_ports=udp_tunnel_ports, conntrack=conntrack), census
 
 
 def _tunnel_peers(switch: Switch, flows: Iterable[Flow]) -> Iterator[str]:

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
+from offload_checks.model.census import Census
 from offload_checks.model.flows import Flow
 from offload_checks.model.host import HostState
 
@@ -96,6 +97,7 @@ class Sample:
     readings: tuple[Reading, ...] = ()
     datapath_clock: float | None = None  # when the flows of the Open vSwitch datapath were read
     leaked_tables: tuple[str, ...] = ()  # the PFs whose driver has logged a flow table that it could not destroy
+    census: Census | None = None  # read only when some flow uses conntrack
 
     def baseline(self, before: "Sample") -> Iterable[Flow]:
         """The flows that this sample's counters have grown from."""

@@ -93,7 +93,7 @@ def test_a_translated_connection_runs_in_hardware_at_every_stage(host):
     host.until("ip netns exec b ss -ltn | grep :5000")
     client = host.sh("ip netns exec a python3 -IS /run/client.py &> /dev/null & echo $!").out
     host.until(f"(($(cat /sys/kernel/debug/mlx5/{host.pf0}/ct/offloaded) == 2))")
-    report = check(host, until=lambda report: len(busy(report)) == 4 and report["status"] == "fine")
+    report = check(host, until=lambda report: len(busy(report)) == 4 and not report["causes"])
     filters = [each for port in (0, 1) for each in host.json(f"tc -j filter show dev pf0vf{port} ingress")]
     host.sh(f"kill {client}")
 

@@ -20,6 +20,7 @@ from agent.daemon.metrics import exposition
 from agent.daemon.state import Drift, Expiring, SharedState, State, VmMetrics
 from agent.daemon.traffic import account_between_scans, add_traffic
 from agent.reports.top import screen
+from offload_checks.analysis.acceptance import Policy
 from offload_checks.analysis.accounting import FlowTally, Paths
 from offload_checks.analysis.assessment import assess
 from offload_checks.model.flows import Flow
@@ -27,6 +28,7 @@ from offload_checks.model.host import HostState
 from offload_checks.model.sample import Counters, PortCounters, Sample, Source
 from ovs_flows.model import Bridge, Interface, Port, Switch
 from store.config import MetricsConfig
+from store.config.findings import AcceptConfig
 from store.leases import Guest, Ledger, NicReport
 from switchdev.model import Eswitch, Inventory, Link, Nic, Vf
 
@@ -43,7 +45,7 @@ class Host:
         self.now = self.cpu = self.hardware = self.software = self.scan_cost = 0
         self.vm, self.ports, self.failures = "web", ["vf0", "vf1"], {}
         self.shared = SharedState(State(10, nics=("p0",)))
-        self.settings = SimpleNamespace(metrics=MetricsConfig())
+        self.settings = SimpleNamespace(metrics=MetricsConfig(), config=None)
 
     def state(self):
         vfs = tuple(Vf(n, f"0000:03:00.{n + 2}", representor=name) for n, name in enumerate(self.ports))
@@ -58,8 +60,9 @@ class Host:
         ports = {
             "vf0": PortCounters("representor", 3, total, 100 * total, 0, slow, 100 * slow, 0),
             "vf1": PortCounters("representor", 4, 0, 0, total, 0, 0, slow),
+            "p0": PortCounters("uplink", 2, 0, 0, 0, 0, 0, 0),
         }
-        return Counters(self.now, {name: ports[name] for name in self.ports})
+        return Counters(self.now, {name: ports[name] for name in (*self.ports, "p0")})
 
     def sample(self, _previous=None, read_inventory=None):
         self.cpu += self.scan_cost
@@ -106,6 +109,8 @@ def test_a_mix_is_counted_by_path_and_cause(host):
     host.run(20)
     assert host.values("inhw_offload_ratio") == host.values("inhw_port_offload_ratio") == [0.7]
     assert host.values("inhw_port_packets_total", port="vf0") == [14000, 6000, 0]
+    assert host.values("inhw_port_out_packets_total", port="vf1") == [14000, 6000]
+    assert host.values("inhw_port_out_offload_ratio", port="vf1") == [0.7]
     assert host.values("inhw_port_bytes_total", port="vf0", path="software") == [600000]
     assert host.values("inhw_software_packets_total", cause="unsupported-action", expected="false") == [6000]
     assert host.values("inhw_scan_software_packet_rate", port="vf0") == [300]
@@ -207,6 +212,8 @@ def test_every_metric_is_exported_and_documented(host):
     host.shared.change(lambda state: replace(state, drift=Expiring((Drift("port", "vf0", "pending"),), host.now)))
     ledger = Ledger(guests={"uuid": Guest("web", 1, nics={"52:54:00:00:00:50": NicReport()})})
     host.shared.change(lambda state: replace(state, vms=VmMetrics(True, ledger, {"0000:03:00.0": 1})))
+    counts = replace(host.shared.state.flows.value, policy=Policy((AcceptConfig("dp-hash", "a reason"),)))
+    host.shared.change(lambda state: replace(state, flows=Expiring(counts, host.now)))
     wanted = {name: (metric.kind, set(metric.labels)) for name, metric in METRICS.items()}
     assert {each.name: set(each.labels) for each in host.series()} == {name: n[1] for name, n in wanted.items()}
     rows = re.findall(r"^\| `(inhw_\w+)` \| (\w+) \|([^|]*)\|", (ROOT / "docs/metrics.md").read_text(), re.M)
@@ -232,7 +239,7 @@ def test_top_shows_ports_vms_and_causes_in_any_height(host):
     lines = [" ".join(line.split()) for line in screen(report, 24)]
     assert "offload ratio 70.0%" in lines[0]
     assert r"vf0 representor web\x1b[2J 70.0% 700 300 0" in lines
-    assert r"web\x1b[2J 70.0% 700 300 0" in lines
+    assert r"web\x1b[2J 70.0% 700 300 0 70.0% -" in lines
     assert lines[-1].startswith("300 vf0 unsupported-action sample(")
     assert all(len(screen(report, height)) <= height for height in range(15))
     assert screen(report, len(lines) - 1)[-1] == screen(report, 24)[-1]

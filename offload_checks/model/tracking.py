@@ -1,0 +1,53 @@
+"""What a flow does with conntrack. Unlike a Shape, this keeps the zones' numbers."""
+
+import re
+from functools import lru_cache
+from typing import NamedTuple
+
+from offload_checks.model.flows import Flow
+from offload_checks.model.shape import ICMP, ICMPV6, Shape
+from ovs_flows.datapath import number, terms
+
+_STATE = re.compile(r"ct_state\([^()]*\)")
+_PROTOCOL = re.compile(r"ipv[46]\([^()]*proto=([0-9]{1,3})[,)]")
+_ECHO = re.compile(r"icmp\(type=[08][,)]|icmpv6\(type=12[89][,)]")
+
+
+class Tracking(NamedTuple):
+    state: frozenset[str]  # the flags that it matches, each with its sign
+    protocol: int | None
+    echo: bool  # it matches nothing but ping's requests or replies
+    zones: tuple[int, ...]  # of its ct actions, in order
+    commits: frozenset[int]
+    drops: bool
+
+    @property
+    def icmp(self) -> bool:
+        return self.protocol in (ICMP, ICMPV6)
+
+
+def tracking(flow: Flow) -> Tracking:
+    match = flow.match or ""
+    state, protocol = _STATE.search(match), _PROTOCOL.search(match)
+    return Tracking(
+        _flags(state[0] if state else ""),
+        int(protocol[1]) if protocol else None,
+        "icmp" in match and _ECHO.search(match) is not None,
+        *_effects(flow.actions or ""),
+    )
+
+
+@lru_cache(256)
+def _flags(state: str) -> frozenset[str]:
+    return Shape(state, "", later_stage=True).ct_state
+
+
+@lru_cache(4096)
+def _effects(actions: str) -> tuple[tuple[int, ...], frozenset[int], bool]:
+    shape = Shape("", actions, later_stage=True)
+    calls = [dict(terms(term.arguments)) for term in shape.actions if term.name == "ct"]
+    zones = tuple(number(options.get("zone")) or 0 for options in calls)
+    commits = frozenset(
+        zone for zone, each in zip(zones, calls, strict=True) if {"commit", "force_commit"} & each.keys()
+    )
+    return zones, commits, bool(shape.actions) and not shape.outputs and "recirc" not in shape.names
