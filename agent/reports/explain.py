@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import msgspec
 
@@ -12,6 +13,7 @@ from agent.console.exits import Exit, Failure
 from agent.console.layout import paragraphs, table
 from agent.console.terminal import show
 from offload_checks.analysis.summary import (
+    cause_json,
     cause_lines,
     count,
     flow_json,
@@ -22,15 +24,24 @@ from offload_checks.analysis.summary import (
     summarize,
 )
 from offload_checks.causes.diagnosis import diagnose
+from offload_checks.causes.host_rules import policer_ends_lookup
 from offload_checks.causes.messages import Message, recognise
 from offload_checks.causes.table import CAUSES
-from offload_checks.dumps.saved import Dump, combine, common_version
-from offload_checks.model.flows import Verdict
+from offload_checks.causes.weighing import Weight, weigh
+from offload_checks.dumps.saved import Dump, combine, common_version, policers_ahead
+from offload_checks.model.flows import Cause, Verdict
 from offload_checks.model.shape import brief_match
 
 _PER_CAUSE = 5
 _MESSAGES_SHOWN = 10
 _BATCH = 1000
+_WEIGHTS: dict[Weight, str] = {
+    "open": "no flow here shows it",
+    "explained": "see the flows above",
+    "outdated": "all flows of this port are now in hardware",
+    "harmless": "harmless: a card refused a filter that another card took",
+    "routine": "healthy hosts log this too",
+}
 _HOW_TO_DUMP = """\
 Take a dump as root while traffic runs, since OVS removes a flow after 10 idle seconds:
   ovs-appctl dpctl/dump-flows -m > flows.txt
@@ -43,6 +54,7 @@ class _Explanation:
     version: str | None
     verdicts: list[Verdict]
     messages: list[Message]
+    port_causes: list[Cause]
 
     @cached_property
     def skipped(self) -> int:
@@ -51,6 +63,26 @@ class _Explanation:
     @cached_property
     def filtered_by(self) -> list[str]:
         return sorted({each for dump in self.dumps.values() for each in dump.filtered_by})
+
+    @cached_property
+    def weights(self) -> dict[Message, Weight]:
+        """The lines that matter most come first."""
+        whole = any(dump.datapath_flows for dump in self.dumps.values()) and not (self.filtered_by or self.skipped)
+        whole = whole and all(verdict.flow.place != "unknown" for verdict in self.verdicts)
+        weights = weigh(self.messages, self.verdicts, whole)
+        return dict(sorted(weights.items(), key=lambda each: list(_WEIGHTS).index(each[1])))
+
+    @cached_property
+    def flowless_causes(self) -> list[Cause]:
+        """A line in the log may be the only sign of a fault. A vague one gives way to a better one."""
+        open_lines = [message for message, weight in self.weights.items() if weight == "open"]
+        telling = {message.cause for message in open_lines if not message.vague}
+        bettered = telling | {"driver-refusal"} if telling else telling
+        kept = (message for message in open_lines if not (message.vague and message.cause in bettered))
+        causes: dict[tuple[str, str], Cause] = {}
+        for cause in (*self.port_causes, *(message.clue().cause() for message in kept)):
+            causes.setdefault((cause.id, cause.fix), cause)
+        return list(causes.values())
 
     @cached_property
     def doubts(self) -> list[str]:
@@ -65,18 +97,18 @@ class _Explanation:
             doubts.append(f"Skipped {count(self.skipped, 'flow line')}, cut short or damaged. Save the dump to a file.")
         if self.filtered_by:
             doubts.append(f"The dump was filtered ({', '.join(self.filtered_by)}), so the host may hold other flows.")
-        if not any(dump.datapath_flows for dump in self.dumps.values()):
+        if not self.verdicts:
+            doubts.append("No flow shows which traffic this concerns. Add `ovs-appctl dpctl/dump-flows -m`.")
+        elif not any(dump.datapath_flows for dump in self.dumps.values()):
             doubts.append("tc does not show flows that OVS kept out of it. Add `ovs-appctl dpctl/dump-flows -m`.")
-        idle = (name for name, dump in self.dumps.items() if not (dump.has_flows or dump.messages or dump.versions))
+        if "outdated" in self.weights.values():
+            doubts.append("The log reports a refused flow that the dump lacks. Dump again while that traffic runs.")
+        idle = (name for name, dump in self.dumps.items() if dump.is_idle)
         return doubts + [f"{name} holds no flow and no known log line." for name in idle]
 
     @cached_property
     def status(self) -> str:
-        if has_finding(self.verdicts):
-            return "finding"
-        # A refusal in the log may be the only sign of a flow that the dump left out, unless expected traffic made it.
-        quoted = "\n".join({verdict.cause.evidence for verdict in self.verdicts if verdict.cause})
-        if any(not message.routine and message.text not in quoted for message in self.messages):
+        if has_finding(self.verdicts) or self.flowless_causes:
             return "finding"
         return "inconclusive" if self.doubts else "fine"
 
@@ -85,10 +117,12 @@ def explain_dumps(dumps: dict[str, Dump], ovs_version: str | None, as_json: bool
     lines = list(dict.fromkeys(line for dump in dumps.values() for line in dump.messages))
     messages = list(dict.fromkeys(filter(None, map(recognise, lines))))
     flows = combine(list(dumps.values()))
-    if not flows:
-        raise Failure(Exit.USAGE, "\n".join(_no_flows(dumps, messages)))
+    policers = policers_ahead(list(dumps.values()), flows)
+    port_causes = [clue.cause() for policer in policers for clue in policer_ends_lookup(policer)]
+    if not (flows or messages or port_causes):
+        raise Failure(Exit.USAGE, "\n".join(_nothing_found(dumps)))
     version = ovs_version or common_version(list(dumps.values()))
-    explanation = _Explanation(dumps, version, diagnose(flows, None, lines, version), messages)
+    explanation = _Explanation(dumps, version, diagnose(flows, None, lines, version), messages, port_causes)
     if as_json:
         _show_json(explanation)
     else:
@@ -96,13 +130,12 @@ def explain_dumps(dumps: dict[str, Dump], ovs_version: str | None, as_json: bool
     return Exit.FINDING if explanation.status == "finding" else Exit.FINE
 
 
-def _no_flows(dumps: dict[str, Dump], messages: list[Message]) -> Iterator[str]:
-    yield f"{', '.join(dumps)}: found no datapath flow and no flower filter."
+def _nothing_found(dumps: dict[str, Dump]) -> Iterator[str]:
+    yield f"{', '.join(dumps)}: found no datapath flow, no flower filter and no log line that names a cause."
     if skipped := sum(dump.skipped for dump in dumps.values()):
         yield f"Skipped {count(skipped, 'flow line')}, cut short or damaged."
     if any(dump.has_openflow for dump in dumps.values()):
         yield "It holds OpenFlow rules from ovs-ofctl, which do not show where traffic runs."
-    yield from _message_lines(messages)
     yield _HOW_TO_DUMP
 
 
@@ -113,8 +146,11 @@ def _show_json(explanation: _Explanation) -> None:
         "summary": summarize(explanation.verdicts, explanation.skipped) | {"filtered": bool(explanation.filtered_by)},
         "ovs_version": explanation.version,
         "notes": explanation.doubts,
-        "causes": [group_json(group) for group in groups(explanation.verdicts)],
-        "messages": [{"text": message.text, "cause": message.cause} for message in explanation.messages],
+        "causes": _causes_json(explanation),
+        "messages": [
+            {"text": message.text, "cause": message.cause, "fix": message.clue().cause().fix, "weight": weight}
+            for message, weight in explanation.weights.items()
+        ],
     }
     # The flows go out in batches, because encoding them all at once would double the memory in use.
     sys.stdout.write(json.dumps(head)[:-1] + ', "flows": [')
@@ -129,6 +165,12 @@ def _show_json(explanation: _Explanation) -> None:
     sys.stdout.write("]}\n")
 
 
+def _causes_json(explanation: _Explanation) -> list[dict[str, Any]]:
+    no_load = {"flows": 0, "software_packets": None, "software_rate": None}
+    flowless = (cause_json(cause) | no_load for cause in explanation.flowless_causes)
+    return sorted([*map(group_json, groups(explanation.verdicts)), *flowless], key=lambda cause: cause["expected"])
+
+
 def _lines(explanation: _Explanation, show_all: bool) -> Iterator[str]:
     flows = summarize(explanation.verdicts)["flows"]
     unknown = f", {flows['unknown']:,} unknown" if flows["unknown"] else ""
@@ -140,10 +182,11 @@ def _lines(explanation: _Explanation, show_all: bool) -> Iterator[str]:
         "fine": "No finding.",
     }[explanation.status]
     return paragraphs(
-        [headline],
+        [headline if explanation.verdicts else "Flows: none in this text"],
+        *map(_flowless_lines, explanation.flowless_causes),
         cause_lines(explanation.verdicts, None if show_all else _PER_CAUSE),
         _other_flows(explanation.verdicts) if show_all else [],
-        _message_lines(explanation.messages, None if show_all else _MESSAGES_SHOWN),
+        _message_lines(explanation, None if show_all else _MESSAGES_SHOWN),
         [*(f"Note: {doubt}" for doubt in explanation.doubts), conclusion],
     )
 
@@ -154,12 +197,19 @@ def _other_flows(verdicts: list[Verdict]) -> list[str]:
     return table(["PLACE", "PORT", "PACKETS", "FLOW"], rows, right=(2,)) if rows else []
 
 
-def _message_lines(messages: list[Message], limit: int | None = _MESSAGES_SHOWN) -> Iterator[str]:
-    if messages:
+def _flowless_lines(cause: Cause) -> list[str]:
+    heading = f"{cause.id}: {CAUSES[cause.id].title} ({cause.confidence})"
+    return [heading, f"  Evidence: {cause.evidence}", f"  Fix: {cause.fix}"]
+
+
+def _message_lines(explanation: _Explanation, limit: int | None) -> Iterator[str]:
+    weights = explanation.weights
+    if weights:
         yield "Log lines that name a cause, though not its flow:"
-    for message in messages[:limit]:
-        entry = CAUSES[message.cause]
+    for message, weight in list(weights.items())[:limit]:
         yield f'  "{message.text}"'
-        yield f"    {message.cause}: {entry.fixes['ovs'] if message.cause == 'unknown' else entry.fix}"
-    if limit is not None and len(messages) > limit:
-        yield f"  and {len(messages) - limit:,} more; --all lists them"
+        yield f"    {message.cause} ({_WEIGHTS[weight]})"
+        if weight in ("routine", "outdated"):
+            yield f"    If traffic is slow: {message.clue().cause().fix}"
+    if limit is not None and len(weights) > limit:
+        yield f"  and {len(weights) - limit:,} more; --all lists them"

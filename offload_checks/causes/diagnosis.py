@@ -35,6 +35,7 @@ class _Judge:
             any_in_tc=bool(in_tc),
             any_in_hardware=any(flow.place == "hardware" for flow in flows),
             tc_recirculates=any(flow.chain or (flow.is_read and flow.recirculates) for flow in in_tc),
+            devices={flow.in_port for flow in flows if flow.in_port} if lines else (),
         )
         self.known: dict[tuple[object, ...], Cause | None] = {}
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from offload_checks.causes.subject import Subject
 from offload_checks.causes.table import Clue
 from offload_checks.model.host import HostState, Qdisc, Upcalls, why_no_offload
+from offload_checks.model.policer import Policer
 from ovs_flows.model import Switch
 from switchdev.model import Inventory, Nic
 
@@ -64,6 +65,13 @@ def flow_limit(upcalls: Upcalls | None, share: float = _AT_THE_LIMIT) -> Iterato
     if upcalls and upcalls.limit and upcalls.flows >= share * upcalls.limit:
         evidence = f"the datapath holds {upcalls.flows} flows, and the limit is {upcalls.limit}"
         yield Clue("flow-limit", f"{evidence}; a dump takes OVS {upcalls.dump_milliseconds} ms")
+
+
+def policer_ends_lookup(policer: Policer) -> Iterator[Clue]:
+    if policer.conforming != "continue":
+        where = f"at pref {policer.priority}" + (f" of {policer.port}" if policer.port else "")
+        evidence = f"the {policer.classifier} policer {where} ends in `{policer.conforming}`, and not in `continue`"
+        yield Clue("policer-ahead", f"{evidence}, so no packet on the CPU reaches the flower filters behind it")
 
 
 def before_tc(subject: Subject) -> Iterator[Clue]:

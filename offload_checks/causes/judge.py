@@ -1,6 +1,6 @@
 """Runs the rules on one shape of flow, and picks the cause from what they found."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from string import digits
 
@@ -57,6 +57,10 @@ class Survey:
     any_in_tc: bool
     any_in_hardware: bool
     tc_recirculates: bool
+    devices: Collection[str]  # the input ports
+
+    def messages_about(self, subject: Subject) -> list[Message]:
+        return [message for message in self.messages if message.fits(subject, self.devices)]
 
 
 def _surest_first(clues: Iterable[Clue]) -> list[Clue]:
@@ -81,16 +85,24 @@ def in_software(subject: Subject, survey: Survey) -> Cause:
         clues = clues or [*module_rules.not_loaded(subject)]
     if subject.layer != "ovs" or (subject.policy == "skip_sw" and not clues):
         clues += _nic_refusals(subject)
-    fitting = [message for message in survey.messages if message.fits(subject.traits, subject.source.name)]
-    clues = _with_messages(_surest_first(clues), fitting)
-    if not clues and subject.layer == "ovs" and subject.host.switch and "meter" in subject.shape.names:
-        clues = [Clue("meter", "meter(...) has no police action in tc", "likely", "ovs")]
+    clues = _with_messages(_surest_first(clues), survey.messages_about(subject)) or [*_meter(subject, survey)]
     if not clues and subject.layer == "ovs":
         # Why it missed tc is not shown, but the NIC would not have taken it either.
         lasting = (each for each in _nic_refusals(subject) if each.confidence == "certain" or each.id in _ON_ANY_NIC)
         clues = [clue._replace(confidence="likely") for clue in lasting if subject.policy is None]
         clues = [*clues[:1], _unexplained(subject, survey)]
     return _conclude(subject, clues or [_unexplained(subject, survey)])
+
+
+def _meter(subject: Subject, survey: Survey) -> Iterator[Clue]:
+    """For a flow that nothing else explains, where flows without a meter get further."""
+    if "meter" not in subject.shape.names:
+        return
+    if subject.layer == "ovs" and (subject.host.switch or survey.any_in_tc):
+        old = "" if subject.version else ", or OVS is older than 3.0"
+        yield Clue("meter", f"meter(...) has no police action in tc{old}", "likely", "ovs")
+    elif subject.layer != "ovs" and survey.any_in_hardware:
+        yield Clue("meter", "meter(...) needs the support of the card, its firmware and its driver", "likely")
 
 
 def unplaced(subject: Subject) -> Cause | None:
@@ -142,7 +154,7 @@ def _with_messages(clues: list[Clue], messages: list[Message]) -> list[Clue]:
         return clues
     telling = [each for each in messages if each.cause != "unknown" and not (each.vague and clues)]
     telling.sort(key=lambda each: (each.vague, -len(each.needs)))
-    return [Clue(each.cause, f'"{each.text}"', "likely") for each in telling[:1]] + clues
+    return [each.clue() for each in telling[:1]] + clues
 
 
 def _unexplained(subject: Subject, survey: Survey) -> Clue:
@@ -157,7 +169,7 @@ def _unexplained(subject: Subject, survey: Survey) -> Clue:
             notes.append(f"{_stage(subject)} needs a kernel with NET_TC_SKB_EXT")
         if subject.version is None and (doubts := list(ovs_rules.version_doubts(shape))):
             notes.append(f"{', '.join(doubts[:_MOST_CLUES])} (give --ovs-version)")
-        notes += [f'OVS logged "{each.text}"' for each in survey.messages if each.port == subject.source.name][:1]
+        notes += [f'OVS logged "{each.text}"' for each in survey.messages_about(subject) if each.port][:1]
     elif features := [trait for trait in _CARD_DEPENDENT if trait in shape.traits]:
         notes.append(f"support for {', '.join(features)} varies by card")
     if subject.layer != "ovs":

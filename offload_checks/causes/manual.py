@@ -19,9 +19,12 @@ The evidence names the field, action, port or limit at fault; after `also` come 
 | `unknown` | Nothing shows the cause. The fix is the next command to run. |
 
 The rules were read from the source of Open vSwitch 2.9 to 3.7 and of the mlx5 driver in Linux 6.12. None was tried
-on a real card. `tests/lab/test_causes.py` and `tests/lab/test_conntrack.py` provoke causes with real OVS on the
-emulated one. With a driver other than mlx5, a refusal by the NIC is no more than `likely`, unless the flow uses a port
-that is off the eswitch. A saved dump that names no driver is taken to be from mlx5.
+on a real card. `tests/lab/test_causes.py` and `tests/lab/test_conntrack.py` provoke causes with real OVS and the real
+mlx5 driver, on a model of the firmware. With a driver other than mlx5, a refusal by the NIC is no more than `likely`,
+unless the flow uses a port that is off the eswitch. A saved dump that names no driver is taken to be from mlx5.
+
+NVIDIA publishes no list of its firmware's syndromes. Those below were read from the kernel patches, driver tests and bug
+reports that quote them.
 """
 _HEADINGS: dict[Section, str] = {
     "ovs": "Open vSwitch keeps the flow out of tc (`dp:ovs`)",
@@ -42,7 +45,8 @@ def _section(section: Section) -> Iterator[str]:
         yield f"**{entry.title}.** {entry.when}\n"
         if not entry.expected:
             cases = "".join(f"- Fix ({case}): {fix}\n" for case, fix in entry.fixes.items())
-            phrases = ", ".join(f"`{phrase.strip(': ')}`" for phrase in entry.messages)
+            known = [*entry.messages, *(f"syndrome ({code})" for code in entry.syndromes)]
+            phrases = ", ".join(f"`{phrase.strip(': ')}`" for phrase in known)
             yield f"- Fix: {entry.fix}\n{cases}" + (f"- Known in pasted text by: {phrases}\n" if phrases else "")
 
 

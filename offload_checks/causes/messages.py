@@ -7,20 +7,30 @@ could provoke it, and even then it is no more than likely.
 import functools
 import re
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from offload_checks.causes.table import CAUSES
+from offload_checks.causes.ports import may_be_one_port
+from offload_checks.causes.subject import Subject
+from offload_checks.causes.table import CAUSES, Clue
 from switchdev.drivers import all_drivers
 
-_LAYERS = {"ovs": {"ovs"}, "nic": {"tc"}}
+LAYERS = frozenset({"ovs", "tc"})
+_SECTION_LAYERS = {"ovs": {"ovs"}, "nic": {"tc"}}
 _FAILED = re.compile(
     r"failed to offload flow: (Operation not supported|No such (?:file or directory|device)|Invalid argument"
     r"|File exists|No space left on device|Cannot allocate memory|Device or resource busy|[\w ]{1,40}(?=: ))"
-    r"(?:: (\S{1,32}))?"
+    r"(?:: ([\w.@-]{0,31}\w))?"
 )
-_EXTACK = re.compile(r"(?:^(?!Error: )|msg=|NAK error=.{1,60} - |Error: )(\w{1,20}): (?![0-9])(\S.*)")
-_DRIVERS = frozenset({"nfp", "sfc", "cxgb4", "rvu_nicpf", *filter(None, all_drivers())})
+_PUT_FAILED = re.compile(r"\|dpif_offload[\w()]{0,40}\|\w{3,4}\|\S{1,40}: (failed to put\S{0,30} \(([\w ]{1,40})\))")
+_DRIVERS = frozenset({"nfp", "sfc", "cxgb4", "rvu_nicpf", "i40e", "mlxsw_spectrum", *filter(None, all_drivers())})
 DRIVER_NAME = re.compile(rf"\b({'|'.join(_DRIVERS)})(?::| [0-9a-f]{{4}}:)")  # as extack and dmesg give it
+_EXTACK = re.compile(r"(?:^|(?<=msg=)|(?<= - )|(?<=Error: ))(\w{1,20}): (?![0-9])(?=\S)")
+# What a driver prints as it loads looks the same once dmesg's time is gone.
+_LOADING = re.compile(r"loading out-of-tree|module verification|unknown parameter|probe of|Copyright|\bDriver\b(?! su)")
+_ANSWER = re.compile(r"(?:^|\s)Error: ")
+_SYNDROME = re.compile(r"syndrome\W{1,3}0x0*([0-9a-f]{1,8})\b", re.IGNORECASE)
+_NO_ROOM = re.compile(r"status (?:limits exceeded|no resources)")
+_OUTPUT = re.compile(r"devices \S{1,15} (\S{1,15}) not on same switch")
 _LONGEST = 200
 
 
@@ -32,17 +42,40 @@ class Message:
     port: str | None = None
     routine: bool = False
     vague: bool = False  # it follows a better message, if there is one
+    case: str = ""
+    output: str | None = None
+    any_card: bool = False  # a card says it of a filter that was meant for another
 
-    def fits(self, traits: frozenset[str], port: str) -> bool:
-        return self.needs <= traits and self.port in (None, port)
+    def clue(self) -> Clue:
+        return Clue(self.cause, f'"{self.text}"', "likely", self.case)
+
+    def fits(self, subject: Subject, devices: Collection[str]) -> bool:
+        """`devices` has the input ports of all flows."""
+        return self.needs <= subject.traits and self.names_its_ports(subject, devices)
+
+    def names_its_ports(self, subject: Subject, devices: Collection[str]) -> bool:
+        if self.port and not may_be_one_port(self.port, subject.source, subject.shape.decap, devices):
+            return False
+        return not self.output or any(port.name == self.output or port.name.isdigit() for _, port in subject.targets)
+
+
+def _template(cause: str, notes: str, case: str = "") -> Message:
+    words = set(notes.split())
+    marks = {word for word in words if word in ("routine", "vague", "any-card") or word.startswith("fix=")}
+    needs = frozenset(words - marks) | _SECTION_LAYERS.get(CAUSES[cause].section, set())
+    case = next((mark.removeprefix("fix=") for mark in marks if mark.startswith("fix=")), case)
+    return Message("", cause, needs, None, "routine" in marks, "vague" in marks, case, None, "any-card" in marks)
 
 
 @functools.cache
-def _phrases() -> dict[str, tuple[str, frozenset[str]]]:
+def _phrases() -> dict[str, Message]:
+    return {words: _template(name, notes) for name, entry in CAUSES.items() for words, notes in entry.messages.items()}
+
+
+@functools.cache
+def _syndromes() -> dict[str, Message]:
     return {
-        phrase: (cause, frozenset(needs.split()) | _LAYERS.get(entry.section, set()))
-        for cause, entry in CAUSES.items()
-        for phrase, needs in entry.messages.items()
+        code: _template(name, notes, code) for name, entry in CAUSES.items() for code, notes in entry.syndromes.items()
     }
 
 
@@ -55,19 +88,42 @@ def _any_phrase() -> re.Pattern[str]:
 
 def recognise(line: str, drivers: Collection[str] = ()) -> Message | None:
     """`drivers` names more drivers whose own words count as a refusal."""
-    if found := _FAILED.search(line):
-        refused = found[1] == "Operation not supported"
-        cause = "unknown" if refused else "tc-add-failed"
-        return Message(found[0], cause, frozenset({"ovs"}), found[2], routine=refused, vague=True)
-    if found := _any_phrase().search(line):
-        cause, needs = _phrases()[found[0]]
-        if "received NAK" in line and "tc" in needs:
-            needs -= {"tc"}  # under skip_sw a driver's refusal leaves the flow in the OVS datapath
-        text = _quoted(line, found.start())
-        return Message(text, cause, needs - {"routine", "vague"}, routine="routine" in needs, vague="vague" in needs)
-    if (found := _EXTACK.search(line)) and (found[1] in _DRIVERS or found[1] in drivers):
-        return Message(f"{found[1]}: {found[2]}"[:_LONGEST], "driver-refusal", frozenset({"tc"}), vague=True)
+    if "failed to " in line and (message := _failed_add(line)):
+        return message
+    found = _any_phrase().search(line)
+    syndrome = _SYNDROME.search(line) if "yndrome" in line else None
+    if syndrome and (known := _syndromes().get(f"0x{syndrome[1].lower()}")):
+        return replace(known, text=_quoted(line, (found or syndrome).start()))
+    if found:
+        return _refined(replace(_phrases()[found[0]], text=_quoted(line, found.start())), line)
+    for found in _EXTACK.finditer(line) if ": " in line else ():
+        if (found[1] in _DRIVERS or found[1] in drivers) and (found.start() or not _LOADING.search(line)):
+            return Message(line[found.start() :][:_LONGEST], "driver-refusal", frozenset({"tc"}), vague=True)
     return None
+
+
+def _failed_add(line: str) -> Message | None:
+    if found := _FAILED.search(line):
+        text, error, port = found[0], found[1], found[2]
+    elif found := _PUT_FAILED.search(line):
+        text, error, port = found[1], found[2], None
+    else:
+        return None
+    refused = error == "Operation not supported"
+    cause, case = ("unknown", "ovs") if refused else ("tc-add-failed", error)
+    return Message(text, cause, frozenset({"ovs"}), port, routine=refused, vague=True, case=case)
+
+
+def _refined(message: Message, line: str) -> Message:
+    """By what else the line says."""
+    if "received NAK" in line:  # under skip_sw a driver's refusal leaves the flow in the OVS datapath
+        message = replace(message, needs=message.needs - {"tc"}, any_card=False)
+    if _ANSWER.search(line):  # somebody's command failed, whatever else is well on the host
+        message = replace(message, routine=False, any_card=False)
+    if message.cause == "driver-refusal" and _NO_ROOM.search(line):
+        message = replace(message, case="full")
+    output = _OUTPUT.search(line)
+    return replace(message, output=output[1]) if output else message
 
 
 def _quoted(line: str, start: int) -> str:

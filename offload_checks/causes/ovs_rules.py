@@ -18,12 +18,14 @@ from offload_checks.model.shape import (
     Shape,
 )
 from offload_checks.model.versions import Version, show_version
-from ovs_flows.datapath import mask, number
+from ovs_flows.datapath import Term, mask, number
 
 _MOST_ACTIONS = 16
 _REFUSED_ACTIONS = frozenset(
     {"sample", "psample", "trunc", "clone", "dec_ttl", "add_mpls", "push_eth", "pop_eth", "push_nsh", "pop_nsh"}
 )
+# What a sample is for, with the case of its fix.
+_SAMPLERS = {"sFlow": "sample", "ipfix": "sample", "flow_sample": "flow_sample", "psample": "flow_sample"}
 _USERSPACE_ACTIONS = frozenset({"tnl_push", "tnl_pop", "lb_output"})
 _REFUSED_KEYS = ("ct_tuple4", "ct_tuple6", "nd", "nd_ext", "nsh")
 _REWRITABLE = {
@@ -57,23 +59,9 @@ def version_doubts(shape: Shape) -> Iterator[str]:
 
 
 def _actions(shape: Shape) -> Iterator[Clue]:
-    for name in sorted(shape.names - TC_ACTIONS):
-        text = (term.arguments or "") if (term := shape.action(name)) else ""
-        if name == "userspace":
-            target = next((word for word in ("controller", "slow_path", "sFlow", "ipfix") if word in text), "")
-            if target in ("sFlow", "ipfix") or "flow_sample" in text:
-                yield Clue("unsupported-action", f"userspace({target or 'flow_sample'}(...))", case="sample")
-            else:
-                yield Clue("controller-action", f"userspace({target and f'{target}(...)'})", case=target)
-        elif name == "hash":
-            yield Clue("dp-hash", str(term))
-        elif name in _USERSPACE_ACTIONS:
-            yield Clue("userspace-datapath", f"{name}(...)")
-        elif name in _REFUSED_ACTIONS:
-            sampler = next((f" for {word}" for word in ("sFlow", "ipfix") if word in text), "")
-            yield Clue("unsupported-action", f"{name}(...){sampler}", case=name)
-        elif name.isidentifier():
-            yield Clue("unsupported-action", f"{name[:32]}(...), which no known OVS release puts in tc", "likely")
+    refused = shape.names - TC_ACTIONS
+    for term in sorted((term for term in shape.actions if term.name in refused), key=lambda term: term.name):
+        yield from _refused_action(term)
     for rewrite in shape.rewrites:
         if rewrite.header not in (*_REWRITABLE, "mpls", "eth_type"):
             yield Clue("unsupported-rewrite", str(rewrite.term), case=rewrite.header)
@@ -93,6 +81,29 @@ def _actions(shape: Shape) -> Iterator[Clue]:
             yield Clue("tunnel-mirror-recirc", evidence, "certain" if name == "recirc" else "likely")
 
 
+def _refused_action(term: Term) -> Iterator[Clue]:
+    name, text = term.name, term.arguments or ""
+    sampler = next((word for word in _SAMPLERS if word in text or word == name), "")
+    if sampler and name in ("userspace", "sample", "psample", "clone"):
+        inner = f"userspace({sampler}(...))" if name == "userspace" else f"{name}(...) for {sampler}"
+        yield Clue("unsupported-action", "psample(...)" if name == "psample" else inner, case=_SAMPLERS[sampler])
+    elif name == "userspace" or (name in ("sample", "clone") and "userspace(" in text):
+        # OVS wraps a metered controller action in a sample of 100%, so that the meter drops only the copy.
+        target = next((word for word in ("controller", "slow_path") if word in text), "")
+        metered = " behind a meter" if "meter(" in text else ""
+        yield Clue("controller-action", f"userspace({target and f'{target}(...)'}){metered}", case=target)
+    elif name == "sample" and text.startswith("sample=100"):
+        yield Clue("unsupported-action", "sample(...) of every packet, which stands for clone", "likely", "clone")
+    elif name == "hash":
+        yield Clue("dp-hash", str(term))
+    elif name in _USERSPACE_ACTIONS:
+        yield Clue("userspace-datapath", f"{name}(...)")
+    elif name in _REFUSED_ACTIONS:
+        yield Clue("unsupported-action", f"{name}(...)", case=name)
+    elif name.isidentifier():
+        yield Clue("unsupported-action", f"{name[:32]}(...), which no known OVS release puts in tc", "likely")
+
+
 def _rewrites_ip(shape: Shape) -> str | None:
     return next((str(rewrite.term) for rewrite in shape.rewrites if rewrite.header in _IP_AND_ABOVE), None)
 
@@ -100,13 +111,13 @@ def _rewrites_ip(shape: Shape) -> str | None:
 def _matches(shape: Shape) -> Iterator[Clue]:
     fields = shape.fields
     if fields.get("skb_mark", "0") not in ("0", "0x0", "0/0xffffffff"):
-        yield Clue("unsupported-match", f"{shape.quote('skb_mark')}, which OpenFlow calls pkt_mark")
+        yield Clue("unsupported-match", f"{shape.quote('skb_mark')}, which OpenFlow calls pkt_mark", case="pkt_mark")
     for key, cause in (("dp_hash", "dp-hash"), ("skb_priority", "unsupported-match")):
         if key in fields:
             # Old releases print an exact 0 whether or not they match on it.
             yield Clue(cause, shape.quote(key), "likely" if fields[key] == "0" else "certain")
     if translated := sorted(flag for flag in shape.ct_state if flag.endswith("nat")):
-        yield Clue("unsupported-match", f"ct_state({''.join(translated)})")
+        yield Clue("unsupported-match", f"ct_state({''.join(translated)})", case="nat")
     yield from (Clue("unsupported-match", shape.quote(key)) for key in _REFUSED_KEYS if key in shape.keys)
     if "ipv6.label" in fields:
         yield Clue("unsupported-match", f"ipv6(label={fields['ipv6.label'][:32]})")

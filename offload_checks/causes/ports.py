@@ -1,7 +1,9 @@
 """What kind of port a name stands for: from the host when there is one, else from the name alone."""
 
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
+from string import digits
 from typing import Literal
 
 from offload_checks.model.host import HostState
@@ -16,6 +18,9 @@ _NAMES: tuple[tuple[re.Pattern[str], Kind, str], ...] = (
     (re.compile(r"veth.*|qvo[0-9a-f-]+"), "virtual", "a veth"),
     (re.compile(r"br-.+|(?:ovs-?)?br[0-9]*|breth[0-9]+|q[rg]-[0-9a-f-]+|ovs-system"), "internal", "an internal port"),
 )
+# What people and controllers call a tunnel's OVS interface, and names that none has.
+_TUNNEL_INTERFACE = re.compile(r"(vxlan|genev|gre).*|ovn[0-9]*-.+-[0-9a-f]+|tun.*")
+_DEVICE = re.compile(r"(?:eth|en[opsx]|bond|team|ovn-k8s-).*|p[0-9]+|[0-9a-f_]{12,15}")
 _LINK_KINDS = {"tun": "a tap", "veth": "a veth"}
 _DEEPEST_STACK = 4
 
@@ -55,6 +60,18 @@ class Ports:
             if pattern.fullmatch(name[:32]):
                 return Port(name, kind, what, sure=False)
         return Port(name, sure=False)
+
+
+def may_be_one_port(interface: str, port: Port, decapsulates: bool, devices: Collection[str]) -> bool:
+    """The OVS log names an interface, and a dump a kernel device or its number. All tunnels of a kind share a device."""
+    if interface == port.name or interface in devices:
+        return interface == port.name
+    tunnel = _TUNNEL_INTERFACE.fullmatch(interface)
+    if port.kind != "tunnel" and not decapsulates:
+        return not tunnel and not port.name.strip(digits)
+    if tunnel:
+        return not (tunnel[1] and port.tunnel) or port.tunnel.endswith(tunnel[1])
+    return Ports(None)[interface].kind == "unknown" and not _DEVICE.fullmatch(interface)
 
 
 def _from_inventory(name: str, inventory: Inventory, level: int = 0) -> Port:

@@ -1,6 +1,7 @@
 """Checks of a bond of the card's ports, which the NIC must mirror as a hardware LAG."""
 
-from offload_checks.doctor.facts import CannotCheck, Facts, Problem, Problems, listed
+from offload_checks.causes.table import CAUSES, Clue
+from offload_checks.doctor.facts import CannotCheck, Facts, Problem, Problems, listed, problems
 from switchdev.drivers import driver_of
 from switchdev.model import Link, Nic
 
@@ -8,7 +9,7 @@ _OFFLOADABLE = ("active-backup", "balance-xor", "802.3ad")
 
 
 def unoffloadable_mode(facts: Facts) -> Problems:
-    fix = f"Use a Linux bond in one of these modes: {', '.join(_OFFLOADABLE)}."
+    fix = CAUSES["lag-inactive"].fixes["mode"]
     for bond, _ in _bonds(facts):
         if not _mode_fits(bond):
             yield Problem(bond.name, f"its mode is {bond.bond_mode}, for which the NIC builds no hardware LAG", fix)
@@ -35,12 +36,8 @@ def lag_inactive(facts: Facts) -> Problems:
             evidence = "the driver has no LAG for this card, so a VF's traffic can use only its own port"
             yield Problem(bond.name, evidence, f"The cause is that {driver_of(nics[0]).no_lag}")
         elif inactive := [f"{'for RoCE only' if state == 'roce' else state} on {pci}" for pci, state in states.items()]:
-            yield Problem(
-                bond.name,
-                f"the hardware LAG is {listed(inactive)}, so a VF's traffic can use only its own port",
-                "The driver builds it only with every port in switchdev mode and every VF unbound. Unbind the VFs, "
-                "take a member out of the bond and put it back, then bind them; `inhw apply` keeps that order.",
-            )
+            evidence = f"the hardware LAG is {listed(inactive)}, so a VF's traffic can use only its own port"
+            yield from problems(bond.name, Clue("lag-inactive", evidence))
         elif all(nic.lag_state is None for nic in nics):
             untold.append(bond.name)
     if untold:

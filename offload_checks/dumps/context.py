@@ -11,7 +11,9 @@ _PROMPT = re.compile(
     rf"|\S{{0,60}}\$\s|\S{{0,60}}[#%]\s*{_PROGRAMS}\s|(?:sudo\s+)?ovs-\w{{1,10}}ctl\s(?!\()|sh-[0-9.]{{1,6}}[#$]"
 )
 _DUMP_FLOWS = re.compile(r"(?:appctl|dpctl|dpif)\b.{0,120}?dump-flows|dump-flows (?:-m )?type=")
+_LISTED = re.compile(r"(?:sudo\s+)?ovs-\w{1,10}ctl\s")
 _PIPE = re.compile(r"\|\s?(e?grep|head|tail|awk|sed)\b")
+_PRINTS_NO_FLOW = re.compile(r"\|\s?(?:wc\b|e?grep\s+(?:-\w+\s+){0,3}(?:-\w{0,4}c|--count))|\s1?>>?\s?[\w/~.$]")
 _TYPE = re.compile(r"(?<![\w-])type=[\"']?([a-z,-]{1,80})")
 _TC = re.compile(r"(?<![\w-])tc\s+(?:-\S{1,20}\s+(?:\w{1,20}\s+)?){0,8}(?:f|fil\w{0,3}|monitor)\b")
 _DEVICE = re.compile(r"\bdev\s+([\w.-]{1,15})(?![\w.-])")
@@ -33,6 +35,8 @@ class Command(NamedTuple):
     pipe: str | None = None  # the program that the output went through, if it is one that drops lines
     device: str | None = None  # of tc, as is the next
     egress: bool = False
+    prints_flows: bool = True  # False: it counts them, or writes them to a file
+    typed: bool = False  # it follows a prompt, so its output is what comes next
 
 
 def read_command(line: str) -> Command | None:
@@ -44,7 +48,19 @@ def read_command(line: str) -> Command | None:
     types = {found.strip(",-") for found in _TYPE.findall(line)} - {"all"}
     only = types.pop() if dumps_flows and len(types) == 1 and not _NO_OUTPUT.search(line) else None
     pipe, device = _PIPE.search(line), _DEVICE.search(line) if dumps_tc else None
-    return Command(only, pipe and pipe[1], device and device[1], bool(dumps_tc) and "egress" in line.split())
+    egress, program = bool(dumps_tc) and "egress" in line.split(), dumps_flows or dumps_tc
+    prints_flows = not (program and _PRINTS_NO_FLOW.search(line, program.end()))
+    typed = not _LISTED.match(line)
+    return Command(only, pipe and pipe[1], device and device[1], egress, prints_flows, typed)
+
+
+def in_one_block(first: Command, second: Command) -> Command:
+    """What holds for the output below two commands that follow each other."""
+    if not second.prints_flows:
+        return first
+    if first.typed or second.typed or not (first.prints_flows and first.types and second.types):
+        return second
+    return second._replace(types=",".join(sorted({first.types, second.types})), pipe=first.pipe or second.pipe)
 
 
 def placement(types: str | None) -> Placement:

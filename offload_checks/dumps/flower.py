@@ -13,12 +13,14 @@ from typing import Any
 
 from offload_checks.dumps import limits
 from offload_checks.model.flows import Flow, Place, ufid_from_cookie
-from offload_checks.tc import actions, keys
+from offload_checks.model.policer import Policer
+from offload_checks.tc import actions, keys, policers
 from offload_checks.tc.fields import Field, Verbatim, address, mac, native_decimal, native_hexadecimal
 from ovs_flows.datapath import number
 from switchdev.netlink import attribute
 
 Record = dict[str, Any]
+CLASSIFIERS = ("flower", *policers.CLASSIFIERS)  # those whose filters are read
 
 _ETH_TYPES = {
     "ip": 0x0800,
@@ -166,6 +168,17 @@ def _largest(stats: list[Record], name: str) -> int | None:
     return max((count for each in stats if (count := _count(each.get(name))) is not None), default=None)
 
 
+def record_policer(record: Record, device: str | None) -> Policer | None:
+    """Of a filter that is not flower's."""
+    options = _record(record.get("options"))
+    listed = list(map(_action, _records(options.get("actions"))))
+    # police prints both verdicts under one key, of which a JSON tool keeps only that for packets within the rate.
+    if _count(record.get("chain")) or any(each.verdict == actions.VERDICTS["continue"] for each in listed[:1]):
+        return None
+    port = str(record["dev"]) if "dev" in record else device
+    return policers.policer(port, record["kind"], _count(record.get("pref")) or 0, bool(options.get("in_hw")), listed)
+
+
 def flower_flow(record: Record, device: str | None, egress: bool = False) -> Flow | None:
     """None for the line without a handle that heads each priority."""
     options = _record(record.get("options"))
@@ -187,6 +200,8 @@ def flower_flow(record: Record, device: str | None, egress: bool = False) -> Flo
         place = "hardware"
     elif options.get("not_in_hw") or options.get("skip_hw"):
         place = "software"
+    elif options.get("skip_sw"):  # an old tc prints no in_hw, but the kernel keeps such a filter only if a NIC took it
+        place = "hardware"
     cookie = next((text for action in listed if _COOKIE.fullmatch(text := str(action.get("cookie")))), "")
     port, chain = str(record["dev"]) if "dev" in record else device, _count(record.get("chain")) or 0
     return Flow(

@@ -7,9 +7,11 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from offload_checks.dumps import context, tc_json, tc_text, text
-from offload_checks.dumps.flower import Record, flower_flow
+from offload_checks.dumps.flower import Record, flower_flow, record_policer
+from offload_checks.dumps.prefixes import without_prefixes
 from offload_checks.dumps.unwrap import Unwrapper, flow_start
 from offload_checks.model.flows import Flow, join, with_port_names
+from offload_checks.model.policer import Policer
 from ovs_flows.version import find_ovs_version
 
 _OVS_LOG = re.compile(r"\|[0-9]{5,10}\|[\w()-]{1,80}\|[A-Z]{3,4}\|")
@@ -25,6 +27,7 @@ Recogniser = Callable[[str], Hashable | None]
 class Dump:
     filters: list[Flow] = field(default_factory=list)
     datapath_flows: list[Flow] = field(default_factory=list)
+    policers: list[Policer] = field(default_factory=list)
     skipped: int = 0
     messages: list[str] = field(default_factory=list)  # log lines that name a cause
     filtered_by: set[str] = field(default_factory=set)  # such as `type=offloaded` and `grep`
@@ -33,8 +36,9 @@ class Dump:
     has_openflow: bool = False
 
     @property
-    def has_flows(self) -> bool:
-        return bool(self.filters or self.datapath_flows)
+    def is_idle(self) -> bool:
+        """Whether it held nothing that a diagnosis can use."""
+        return not (self.filters or self.datapath_flows or self.policers or self.messages or self.versions)
 
 
 class _Reader:
@@ -82,9 +86,9 @@ class _Reader:
         # A paste that lost its line breaks has the output on the command's line.
         before = line[: min(start or len(line), opening or len(line)) if start != 0 and opening != 0 else 0]
         if command and line.startswith(("type=", "-", "dev ", "dump-flows", "dpctl/", "ingress", "egress")):
-            self._read_command(f"{command} {line}")
+            self._read_command(f"{command} {line}", follows_another=False)
             return
-        is_command = self._read_command(before)
+        is_command = self._read_command(before, follows_another=bool(command))
         if start is not None and not (is_command and "actions:" not in line):
             self._begin_flow(line[start:])
         elif header and (not is_command or " handle 0x" in line):
@@ -117,15 +121,15 @@ class _Reader:
             self.json_lines.append(line)
         elif self.filter_lines and tc_text.may_be_body(bare := line.lstrip("#*+-/ \t")):
             self.filter_lines.append(bare)
-        elif " flower " in line and " handle 0x" in line:
+        elif (" flower " in line and " handle 0x" in line) or (self.filter_lines and tc_text.opens_action(line)):
             self.dump.skipped += 1
 
-    def _read_command(self, line: str) -> bool:
+    def _read_command(self, line: str, follows_another: bool) -> bool:
         if (command := context.read_command(line)) is None:
             return False
         self._close_tc()
         self.command = line[-500:]
-        self._set_above(command)
+        self._set_above(context.in_one_block(self.above, command) if follows_another else command)
         return True
 
     def _set_above(self, command: context.Command) -> None:
@@ -152,9 +156,14 @@ class _Reader:
         return message is not None
 
     def _add_filter(self, record: Record | None) -> None:
-        if record and (flow := flower_flow(record, self.above.device, self.above.egress)):
+        if record is None:
+            return
+        if record["kind"] != "flower":
+            if not self.above.egress and (policer := record_policer(record, self.above.device)):
+                self.dump.policers.append(policer)
+        elif flow := flower_flow(record, self.above.device, self.above.egress):
             self.dump.filters.append(flow)
-        elif record and isinstance(options := record.get("options"), dict) and options.get("actions"):
+        elif isinstance(options := record.get("options"), dict) and options.get("actions"):
             self.dump.skipped += 1  # it lost its handle, and is no placeholder
 
     def _close_filter(self) -> None:
@@ -172,7 +181,7 @@ class _Reader:
 
 def read_dump(data: bytes, recognise: Recogniser) -> Dump:
     """Raises BadDump past a limit."""
-    return _Reader(recognise).read(text.lines(data))
+    return _Reader(recognise).read(without_prefixes(text.lines(data)))
 
 
 def _add_once(filters: dict[object, Flow], flow: Flow) -> None:
@@ -203,6 +212,16 @@ def combine(dumps: list[Dump]) -> list[Flow]:
     if names and len(names) == len(pairs):
         return join(filters.values(), (with_port_names(flow, names) for flow in datapath_flows.values()))
     return join(filters.values(), datapath_flows.values())
+
+
+def policers_ahead(dumps: list[Dump], flows: list[Flow]) -> list[Policer]:
+    """Those that stand ahead of a flower filter. OVS adds none of its own at the first priority."""
+    found = dict.fromkeys(policer for dump in dumps for policer in dump.policers)
+    last: dict[str | None, int] = {}
+    for flow in flows if found else ():
+        for port in {flow.in_port, None} if flow.priority and not flow.chain and not flow.egress else ():
+            last[port] = max(last.get(port, 0), flow.priority or 0)
+    return [policer for policer in found if policer.priority == 1 or policer.priority < last.get(policer.port, 0)]
 
 
 def common_version(dumps: list[Dump]) -> str | None:

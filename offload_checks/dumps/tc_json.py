@@ -1,4 +1,4 @@
-"""The flower filters in what `tc -j` printed.
+"""The flower filters and policers in what `tc -j` printed.
 
 A JSON parser would lose them all at the first flaw, and flaws are the rule: several iproute2 releases print
 some actions as plain text inside the JSON, and people cut the output short. So this reads the keys and the
@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator
 
 from offload_checks.dumps import limits
-from offload_checks.dumps.flower import Record
+from offload_checks.dumps.flower import CLASSIFIERS, Record
 
 _TOKEN = re.compile(r'"(\w{1,40})"\s*+:\s*+(?:"([^"]{0,256})"|([-\w.]{1,40})|([{\[]))?|([{}\[\]])')
 _OPENING = re.compile(r'\[?\s*\{\s*(?:"|$)|\[$')
@@ -31,8 +31,8 @@ def may_be_json(line: str) -> bool:
     return " " not in line or bool(_PUNCTUATION.search(line))
 
 
-def _flowers(containers: _Stack) -> list[Record]:
-    return [each for each in containers if isinstance(each, dict) and each.get("kind") == "flower"]
+def _filters(containers: _Stack) -> list[Record]:
+    return [each for each in containers if isinstance(each, dict) and each.get("kind") in CLASSIFIERS]
 
 
 def _open(stack: _Stack, key: str | None, bracket: str) -> None:
@@ -58,11 +58,11 @@ def parse_filters(text: str) -> Iterator[Record]:
                 _open(stack, key, value_bracket or bracket)
         elif bracket:
             if stack and isinstance(stack[-1], dict) == (bracket == "}"):
-                yield from _flowers([stack.pop()])
+                yield from _filters([stack.pop()])
         elif stack and isinstance(record := stack[-1], dict):
-            if key == "kind" and string == "flower" and (cut_short := _flowers(stack)):
+            if key == "kind" and string in CLASSIFIERS and (cut_short := _filters(stack)):
                 yield from cut_short
                 record = {} if record.get("kind") else record
                 stack[:] = [record]
             record[key] = string if literal is None else _LITERALS.get(literal, literal)
-    yield from _flowers(stack)
+    yield from _filters(stack)

@@ -6,7 +6,7 @@ Layout carries no meaning here: pastes lose indentation and gain line breaks, so
 import re
 from itertools import pairwise
 
-from offload_checks.dumps.flower import Record
+from offload_checks.dumps.flower import CLASSIFIERS, Record
 from offload_checks.tc import keys
 
 HEADER = re.compile(
@@ -18,7 +18,7 @@ _KEYS = frozenset(
     | {"eth_type", "vlan_ethtype", "cvlan_ethtype", "mpls", "ip_flags", "enc_flags", "ct_state"}
     | {"geneve_opt", "geneve_opts", "vxlan_opts", "erspan_opts"}
 )
-_FLAGS = ("in_hw", "not_in_hw", "skip_hw", "in_hw_count")
+_FLAGS = ("in_hw", "not_in_hw", "skip_hw", "skip_sw", "in_hw_count")
 _FIRST_WORDS = _KEYS | {*_FLAGS, "action", "Action", "index", "Sent", "backlog", "cookie", "key", "random", "ref"}
 _HEADER_WORDS = frozenset({"protocol", "pref", "flower", "chain", "handle"})
 _INNER_WORDS = frozenset({"Sent", "pkt", "pipe", "stolen", "mask", "goto"})
@@ -26,7 +26,7 @@ _ACTION = re.compile(r"action\s+order\s+[0-9]+\s*:")
 _SENT = re.compile(r"Sent (hardware )?([0-9]{1,20}) bytes ([0-9]{1,20}) pkt")
 _MIRRED = re.compile(r"(Ingress|Egress) \w{1,10} to device ([^\s()]{1,64})")
 _PEDIT = re.compile(r" at (?P<htype>\w{1,8})\+(?P<offset>\d{1,5}): (?:val|add) (?P<val>\w{1,8}) mask (?P<mask>\w{1,8})")
-_CONTROL = re.compile(r"(?<=[ /])(pass|drop|pipe|stolen|trap|continue|goto|jump)(?![^ /])(?: (?:chain )?([0-9]{1,9}))?")
+_CONTROL = re.compile(r"(?<=[ /])(pass|drop|pipe|stolen|trap|continue|reclassify|goto|jump)(?![^ /])(?: (?:chain )?([0-9]{1,9}))?")
 _COOKIE = re.compile(r"cookie (?:len 16 )?([0-9a-f]{32})\b")
 _MOST_UNKNOWN_WORDS = 4
 
@@ -43,6 +43,10 @@ def may_be_body(line: str) -> bool:
         return False
     known = words[0] in _FIRST_WORDS or words[0] in _HEADER_WORDS or not _INNER_WORDS.isdisjoint(words)
     return known or len(words) <= _MOST_UNKNOWN_WORDS
+
+
+def opens_action(line: str) -> bool:
+    return _ACTION.search(line) is not None
 
 
 def _following(words: list[str]) -> dict[str, str]:
@@ -79,15 +83,16 @@ def _action(text: str) -> Record:
 
 
 def parse_filter(text: str) -> Record | None:
-    """Read one filter, from the word `filter` on. None for any other classifier, and for `tc monitor`'s deletions."""
+    """Read one filter, from the word `filter` on. None for a classifier such as u32, and for `tc monitor`'s deletions."""
     head, *actions = _ACTION.split(text)
     words = head.split()
-    if "flower" not in words[:16] or words[0] == "deleted":
+    kind = next((word for word in words[:16] if word in CLASSIFIERS), None)
+    if kind is None or words[0] == "deleted":
         return None
     after = _following(words)
     options: Record = {flag: True for flag in _FLAGS if flag in words}
     options |= {"keys": {key: after[key] for key in _KEYS & after.keys()}, "actions": list(map(_action, actions))}
     options["handle"] = after.get("handle")
-    before_kind = _following(words[: words.index("flower") + 1])
+    before_kind = _following(words[: words.index(kind) + 1])
     header = {name: before_kind[name] for name in ("dev", "block", "protocol", "pref") if name in before_kind}
-    return header | {"chain": after.get("chain"), "options": options}
+    return header | {"kind": kind, "chain": after.get("chain"), "options": options}

@@ -28,6 +28,7 @@ from switchdev.netlink import attributes, every, number, spans, text
 _PARAMETERS = {"ct": 1, "csum": 1, "police": 1, "pedit": 4}  # the attribute of each kind's struct; otherwise 2
 _TIMES = {"ct": 2, "csum": 2, "police": 6}  # ... and of when it was last used; otherwise 1
 VERDICTS = {"pass": 0, "drop": 2, "pipe": 3, "stolen": 4, "trap": 8, "jump": 1 << 28, "goto": 2 << 28}
+VERDICTS["continue"] = 0xFFFFFFFF  # -1
 _OPERAND = (1 << 28) - 1  # a jump's target or a goto's chain, in the low bits of its verdict
 CT_FLAGS = {"commit": 1, "force": 2, "clear": 4, "nat": 8, "src": 16, "dst": 32}
 CT_ACTION, CT_HELPER, NO_CHECKSUM, TUNNEL_OPTIONS, NO_FRAGMENTS = 3, 16, 10, 11, 14

@@ -1,8 +1,15 @@
 """The one table of causes, a file for each section. An id is never renamed: scripts and alerts name it.
 
 An entry's `fixes` holds sharper advice for some of its cases. Its `messages` maps words from a log line
-to the traits that a flow must have for the line to be about it (see `Shape.traits`). The trait `routine`
-marks a line that healthy hosts print too. The section `nic` holds what mlx5 refuses, unless an entry has `any_driver`.
+to the traits that a flow must have for the line to be about it (see `Shape.traits`). Among the traits may stand:
+
+    routine    healthy hosts print the line too
+    vague      a better line usually comes with it
+    any-card   a card also says it of a tunnel's filter that another card takes
+    fix=CASE   the line picks this one of `fixes`
+
+`syndromes` does the same for the codes of mlx5's firmware, each of which picks the fix that is named after it.
+The section `nic` holds what mlx5 refuses, unless an entry has `any_driver`.
 """
 
 from collections.abc import Iterator, Mapping
@@ -24,6 +31,7 @@ class Entry(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     fix: str
     fixes: dict[str, str] = {}
     messages: dict[str, str] = {}
+    syndromes: dict[str, str] = {}
     any_driver: bool = False
     section: Section = "host"
 
