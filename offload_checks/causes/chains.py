@@ -1,19 +1,15 @@
 """Follows recirculation from a stage on the CPU to the stages after it."""
 
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Sequence
 
 from offload_checks.causes.table import Clue
 from offload_checks.model.flows import Cause, Flow
 from offload_checks.model.rates import leaks
+from offload_checks.model.stages import Stage, Stages, later_stages, matched_protocol, on_cpu
 
-# Packets keep their input port from stage to stage, and hand-written chains reuse numbers across ports.
-Stage = tuple[str | None, int]
-
-
-def _later_stages(flow: Flow) -> list[Stage]:
-    """A scan reads every filter of a port that has a stage on the CPU, so an unread one is in no broken pipeline."""
-    return [(flow.in_port, chain) for chain in flow.next_chains] if flow.is_read else []
+# These hold for the whole connection, so a later stage's own guess is the worse answer.
+_WHOLE_CONNECTION = ("ct-never-committed", "ct-zone-twice")
 
 
 def stage_name(chain: int) -> str:
@@ -36,7 +32,9 @@ def _follows(flow: Flow, cause: Cause | None, root: Flow, root_cause: Cause, oth
             return False
         if not leaking and (other_way_in or root.place != "software"):
             return False
-        return _open_question(cause) or (root.place == "software" and cause is not None and not cause.expected)
+        if cause is None or cause.expected or cause.id in _WHOLE_CONNECTION:
+            return cause is None
+        return _open_question(cause) or root.place == "software" or root_cause.id in _WHOLE_CONNECTION
     if flow.place != "software" or root.place != "software" or other_way_in:
         return False
     # A parent in tc does not make OVS keep the child out of tc.
@@ -47,50 +45,58 @@ def _follows(flow: Flow, cause: Cause | None, root: Flow, root_cause: Cause, oth
     return root_cause.confidence == "certain" and _open_question(cause)
 
 
-def follow(flows: Sequence[Flow], causes: list[Cause | None]) -> None:
+def follow(stages: Stages, causes: list[Cause | None]) -> None:
     """Give the later stages of each broken pipeline the stage that broke it. Each is visited once, so cycles end."""
-    members: defaultdict[Stage, list[int]] = defaultdict(list)
+    flows = stages.flows
     fed_by_nic: set[Stage] = set()
     roots = []
     for index, flow in enumerate(flows):
-        if flow.chain:
-            members[flow.in_port, flow.chain].append(index)
         if flow.is_read and flow.recirculates:
             if cause := causes[index]:
                 roots += [] if cause.expected else [(index, cause)]
             elif flow.place == "hardware" and not flow.chain:
-                fed_by_nic.update(_later_stages(flow))
-    _spread(fed_by_nic, flows, causes, members)
+                fed_by_nic.update(later_stages(flow))
+    _spread(fed_by_nic, stages, causes)
+    roots.sort(key=lambda root: -on_cpu(flows[root[0]]))
     roots.sort(key=lambda root: (_open_question(root[1]), flows[root[0]].place != "software", flows[root[0]].chain))
-    seen: set[Stage] = set()
+    # Ping and TCP often share a stage, and neither is to blame for the other.
+    seen_by_protocol: dict[int | None, set[Stage]] = {}
+    blamed: set[int] = set()
     for index, root_cause in roots:
         root = flows[index]
         if causes[index] is not root_cause:
             continue  # it has turned out to follow another stage
-        waiting = deque(_later_stages(root))
+        waiting, protocol = deque(later_stages(root)), _protocol_at_fault(stages, root)
+        seen = seen_by_protocol.setdefault(protocol, set())
         blame = _blame(root, root_cause) if not seen.issuperset(waiting) else None
         while waiting:
             if (stage := waiting.popleft()) in seen:
                 continue
             seen.add(stage)
-            for later in members.get(stage, ()):
+            for later in stages.members(stage):
                 flow = flows[later]
-                if later != index and _follows(flow, causes[later], root, root_cause, stage in fed_by_nic):
+                if later == index or later in blamed or (protocol and stages.protocol(flow) not in (None, protocol)):
+                    continue
+                if _follows(flow, causes[later], root, root_cause, stage in fed_by_nic):
                     causes[later] = blame
-                    waiting.extend(_later_stages(flow))
+                    blamed.add(later)
+                    waiting.extend(later_stages(flow))
 
 
-def _spread(
-    stages: set[Stage], flows: Sequence[Flow], causes: Sequence[Cause | None], members: dict[Stage, list[int]]
-) -> None:
+def _protocol_at_fault(stages: Stages, root: Flow) -> int | None:
+    """A stage that was refused keeps all its packets on the CPU, and one in the NIC only those of some protocol."""
+    return stages.protocol(root) if root.place == "hardware" else matched_protocol(root)
+
+
+def _spread(fed: set[Stage], stages: Stages, causes: Sequence[Cause | None]) -> None:
     """Add every stage that packets can reach through healthy flows alone."""
-    waiting = list(stages)
+    waiting = list(fed)
     while waiting:
-        for index in members.get(waiting.pop(), ()):
-            flow = flows[index]
+        for index in stages.members(waiting.pop()):
+            flow = stages.flows[index]
             if flow.place == "hardware" and causes[index] is None:
-                fresh = set(_later_stages(flow)) - stages
-                stages |= fresh
+                fresh = set(later_stages(flow)) - fed
+                fed |= fresh
                 waiting += fresh
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from offload_checks.causes import chains, judge
+from offload_checks.causes import chains, judge, zone_rules
 from offload_checks.causes.messages import DRIVER_NAME, recognise
 from offload_checks.causes.ports import Ports
 from offload_checks.causes.subject import Subject
@@ -13,6 +13,7 @@ from offload_checks.model.flows import Cause, Flow, Verdict
 from offload_checks.model.host import HostState
 from offload_checks.model.rates import leaks
 from offload_checks.model.shape import Shape
+from offload_checks.model.stages import Stages
 from ovs_flows.version import parse_ovs_version
 from switchdev.drivers import all_drivers
 
@@ -22,8 +23,8 @@ _MOST_MESSAGES = 100
 class _Judge:
     """Remembers the cause of each shape of flow."""
 
-    def __init__(self, flows: Sequence[Flow], host: HostState, lines: Sequence[str], ovs_version: str | None) -> None:
-        self.host = host
+    def __init__(self, stages: Stages, host: HostState, lines: Sequence[str], ovs_version: str | None) -> None:
+        flows, self.stages, self.host = stages.flows, stages, host
         self.ports = Ports(host)
         self.version = parse_ovs_version(ovs_version or (host.switch.version if host.switch else None))
         drivers = {nic.driver or "" for nic in (host.inventory.nics if host.inventory else ()) if nic.eswitch}
@@ -52,6 +53,7 @@ class _Judge:
                 return None
         peers = tuple(flow.peers) if self.host.routes and flow.is_read else ()
         skip_hw = None if flow.handle is None and flow.count == 1 else flow.skip_hw
+        carries = self.stages.protocol(flow) if leaking else None
         match, actions = flow.outline
         key = (
             match,
@@ -64,11 +66,12 @@ class _Judge:
             peers,
             leaking,
             flow.userspace,
+            carries,
         )
         if key not in self.known:
             shape = Shape(match, actions, later_stage=bool(flow.chain))
             source = self.ports[flow.in_port]
-            subject = Subject(shape, source, flow.layer, skip_hw, peers, self.ports, self.host, self.version)
+            subject = Subject(shape, source, flow.layer, skip_hw, peers, self.ports, self.host, self.version, carries)
             self.known[key] = self._hedged(subject, self._judge(flow, subject, leaking))
         return self.known[key]
 
@@ -94,9 +97,12 @@ def diagnose(
     flows: Sequence[Flow], host: HostState | None, messages: Sequence[str] = (), ovs_version: str | None = None
 ) -> list[Verdict]:
     """Give a verdict for each flow, in order. `messages` are raw lines of a log or of the extack tracepoint."""
-    causes = list(map(_Judge(flows, host or HostState(), messages, ovs_version).cause, flows))
-    if any(flow.chain for flow in flows) and any(causes):
-        chains.follow(flows, causes)
+    stages = Stages(flows)
+    causes = list(map(_Judge(stages, host or HostState(), messages, ovs_version).cause, flows))
+    if staged := any(flow.chain for flow in flows):
+        zone_rules.blame_zones(stages, causes)
+    if staged and any(causes):
+        chains.follow(stages, causes)
         causes = [
             _at_stage(flow, cause) if cause and flow.chain else cause for flow, cause in zip(flows, causes, strict=True)
         ]

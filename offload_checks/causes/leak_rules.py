@@ -43,8 +43,12 @@ def _uses_conntrack(subject: Subject) -> bool:
 def _missing_connection(subject: Subject) -> Clue:
     shape, conntrack = subject.shape, subject.host.conntrack
     table = conntrack.protocols if conntrack else {}
-    if shape.protocol is not None:
-        table = {name: entries for name, entries in table.items() if name == PROTOCOL_NAMES.get(shape.protocol)}
+    protocol = subject.carries if shape.protocol is None else shape.protocol
+    if protocol is not None:
+        name = PROTOCOL_NAMES.get(protocol, f"proto={protocol}")
+        if protocol not in (TCP, UDP, GRE):
+            return Clue("ct-protocol", f"{name} through ct, as the other stages show", "likely")
+        table = {name: table[name]} if name in table else {}
     behind = {name: entries.total - entries.hardware for name, entries in table.items()}
     worst = max(behind, key=behind.__getitem__, default=None)
     entries = table[worst] if worst else Connections()
@@ -58,6 +62,9 @@ def _missing_connection(subject: Subject) -> Clue:
         return Clue("ct-handshake", f"ct holds {entries.unassured} tcp connections that are not established", "likely")
     if worst and behind[worst] and worst not in ("tcp", "udp", "gre"):
         return Clue("ct-protocol", f"ct holds {entries.total} {worst} connections", "likely")
+    if worst and entries.total and not behind[worst]:
+        evidence = f"ct counts packets in software, although the NIC holds each {worst} connection of the table"
+        return Clue("unknown", evidence, "unknown", "ct")
     counted = f", and {entries.hardware} of {entries.total} {worst} connections are in the NIC" if worst else ""
     return Clue("ct-entry-missing", f"ct counts packets in software{counted}", "likely")
 
@@ -65,7 +72,7 @@ def _missing_connection(subject: Subject) -> Clue:
 def _one_way(subject: Subject, udp: Connections | None) -> Clue | None:
     """Only a flow that commits has a part in the table's entries, and the NIC can hold those without a reply."""
     shape = subject.shape
-    if shape.protocol not in (None, UDP) or "+est" in shape.ct_state:
+    if (subject.carries or shape.protocol) not in (None, UDP) or "+est" in shape.ct_state:
         return None
     commits = any(term.name == "ct" and "commit" in (term.arguments or "") for term in shape.actions)
     if not commits and not shape.ct_state and "recirc" not in shape.names and shape.protocol == UDP:

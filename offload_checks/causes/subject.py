@@ -21,6 +21,7 @@ class Subject:
     ports: Ports
     host: HostState
     version: Version | None
+    carries: int | None = None  # the IP protocol, where the flow matches none and the stages around it tell
 
     @cached_property
     def targets(self) -> list[tuple[Output, Port]]:

@@ -38,7 +38,9 @@ def weigh(messages: Sequence[Message], verdicts: Sequence[Verdict], whole: bool)
     return {message: weight(message) for message in messages}
 
 
-def _beside_offloaded_flows(message: Message, offloaded: list[Subject], devices: Collection[str], whole: bool) -> Weight:
+def _beside_offloaded_flows(
+    message: Message, offloaded: list[Subject], devices: Collection[str], whole: bool
+) -> Weight:
     alike = [
         each for each in offloaded if message.needs - LAYERS <= each.traits and message.names_its_ports(each, devices)
     ]

@@ -14,6 +14,7 @@ _INTACT_TAIL = re.compile(
 )
 _TAIL_FIELD = re.compile(r"(packets|bytes|used|offloaded|dp): ?([\w.]{0,20})")
 _BRACKET_OR_SPACE = re.compile(r"[()]|(?<![,\s])\s")
+_CLOSING = re.compile(r"[\"'<]")  # of a JSON string or an HTML element around the dump
 _CHAIN = re.compile(r"recirc_id\((0x[0-9a-f]{1,8}|[1-9][0-9]{0,9})[)/]")
 _IN_PORT = re.compile(r"in_port\(([^(),/]{1,64})[)/]")
 
@@ -64,6 +65,8 @@ def parse_flow(line: str, default: Placement = UNPLACED) -> Flow | None:
     userspace = offloaded == "partial" or layer not in ("ovs", "tc", None) or "dp-extra-info:" in actions
     if " " in actions or userspace:
         actions = _without_remark(actions)
+    if closing := _CLOSING.search(actions):
+        actions = actions[: closing.start()]
     place, known_layer = _placement(offloaded, layer, default)
     port, chain = _IN_PORT.search(match), _CHAIN.search(match)
     return Flow(
@@ -75,6 +78,6 @@ def parse_flow(line: str, default: Placement = UNPLACED) -> Flow | None:
         bytes=int(size) if size else None,
         chain=int(chain[1], 0) if chain else 0,
         match=match,
-        actions=actions.rstrip(",.`\"'*|\\\r") or None,
+        actions=actions.rstrip(",.`*|\\\r") or None,
         userspace=userspace,
     )

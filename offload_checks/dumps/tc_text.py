@@ -26,7 +26,9 @@ _ACTION = re.compile(r"action\s+order\s+[0-9]+\s*:")
 _SENT = re.compile(r"Sent (hardware )?([0-9]{1,20}) bytes ([0-9]{1,20}) pkt")
 _MIRRED = re.compile(r"(Ingress|Egress) \w{1,10} to device ([^\s()]{1,64})")
 _PEDIT = re.compile(r" at (?P<htype>\w{1,8})\+(?P<offset>\d{1,5}): (?:val|add) (?P<val>\w{1,8}) mask (?P<mask>\w{1,8})")
-_CONTROL = re.compile(r"(?<=[ /])(pass|drop|pipe|stolen|trap|continue|reclassify|goto|jump)(?![^ /])(?: (?:chain )?([0-9]{1,9}))?")
+_CONTROL = re.compile(
+    r"(?<=[ /])(pass|drop|pipe|stolen|trap|continue|reclassify|goto|jump)(?![^ /])(?: (?:chain )?([0-9]{1,9}))?"
+)
 _COOKIE = re.compile(r"cookie (?:len 16 )?([0-9a-f]{32})\b")
 _MOST_UNKNOWN_WORDS = 4
 
