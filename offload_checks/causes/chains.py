@@ -66,7 +66,7 @@ def follow(stages: Stages, causes: list[Cause | None]) -> None:
         root = flows[index]
         if causes[index] is not root_cause:
             continue  # it has turned out to follow another stage
-        waiting, protocol = deque(later_stages(root)), _protocol_at_fault(stages, root)
+        waiting, protocol = deque(later_stages(root)), _protocol(stages, root)
         seen = seen_by_protocol.setdefault(protocol, set())
         blame = _blame(root, root_cause) if not seen.issuperset(waiting) else None
         while waiting:
@@ -75,7 +75,7 @@ def follow(stages: Stages, causes: list[Cause | None]) -> None:
             seen.add(stage)
             for later in stages.members(stage):
                 flow = flows[later]
-                if later == index or later in blamed or (protocol and stages.protocol(flow) not in (None, protocol)):
+                if later == index or later in blamed or (protocol and _protocol(stages, flow) not in (None, protocol)):
                     continue
                 if _follows(flow, causes[later], root, root_cause, stage in fed_by_nic):
                     causes[later] = blame
@@ -83,9 +83,9 @@ def follow(stages: Stages, causes: list[Cause | None]) -> None:
                     waiting.extend(later_stages(flow))
 
 
-def _protocol_at_fault(stages: Stages, root: Flow) -> int | None:
+def _protocol(stages: Stages, flow: Flow) -> int | None:
     """A stage that was refused keeps all its packets on the CPU, and one in the NIC only those of some protocol."""
-    return stages.protocol(root) if root.place == "hardware" else matched_protocol(root)
+    return stages.protocol(flow) if flow.place == "hardware" else matched_protocol(flow)
 
 
 def _spread(fed: set[Stage], stages: Stages, causes: Sequence[Cause | None]) -> None:

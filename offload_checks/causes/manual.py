@@ -23,8 +23,8 @@ on a real card. `tests/lab/test_causes.py` and `tests/lab/test_conntrack.py` pro
 mlx5 driver, on a model of the firmware. With a driver other than mlx5, a refusal by the NIC is no more than `likely`,
 unless the flow uses a port that is off the eswitch. A saved dump that names no driver is taken to be from mlx5.
 
-NVIDIA publishes no list of its firmware's syndromes. Those below were read from the kernel patches, driver tests and bug
-reports that quote them.
+NVIDIA publishes no list of its firmware's syndromes. Those below were read from the kernel patches, driver tests and
+bug reports that quote them.
 """
 _HEADINGS: dict[Section, str] = {
     "ovs": "Open vSwitch keeps the flow out of tc (`dp:ovs`)",

@@ -63,7 +63,7 @@ class Ports:
 
 
 def may_be_one_port(interface: str, port: Port, decapsulates: bool, devices: Collection[str]) -> bool:
-    """The OVS log names an interface, and a dump a kernel device or its number. All tunnels of a kind share a device."""
+    """The OVS log names an interface, and a dump a kernel device or its number. Tunnels of a kind share a device."""
     if interface == port.name or interface in devices:
         return interface == port.name
     tunnel = _TUNNEL_INTERFACE.fullmatch(interface)

@@ -56,17 +56,18 @@ def without_prefixes(lines: Iterable[str]) -> Iterator[str]:
     first = last = None
     for line in lines:
         known = _known(line, speakers, most_fields) if speakers else None
+        text = line
         if spoken := known or _opening(line):
-            last, line = spoken
+            last, text = spoken
             speakers.add(last)
             first, most_fields = first or last, max(most_fields, len(last))
         elif first and read_command(line):
             yield from (each for waiting in held.values() for each in waiting)
             held, first, last = {}, None, None
         if last == first:
-            yield line
+            yield text
         else:
-            held.setdefault(last, []).append(line)
+            held.setdefault(last, []).append(text)
     yield from (each for waiting in held.values() for each in waiting)
 
 

@@ -85,7 +85,7 @@ def _action(text: str) -> Record:
 
 
 def parse_filter(text: str) -> Record | None:
-    """Read one filter, from the word `filter` on. None for a classifier such as u32, and for `tc monitor`'s deletions."""
+    """Read one filter, from the word `filter` on. None for u32 and the like, and for `tc monitor`'s deletions."""
     head, *actions = _ACTION.split(text)
     words = head.split()
     kind = next((word for word in words[:16] if word in CLASSIFIERS), None)
