@@ -22,6 +22,7 @@ HEALTHY = hosts.kernel(hosts.healthy(), options=hosts.OPTIONS | ACTIONS)
 OLD_KERNEL = hosts.kernel(HEALTHY, release="6.1.0-40")
 TAGGED = f"eth_type(0x8100),vlan(vid=5,pcp=0),encap({IP})"
 LENGTH_CHECK = "check_pkt_len(size=99,gt(pf0vf1),le(drop))"
+TO_CONTROLLER = "userspace(pid=1,controller(reason=1,dont_send=0))"
 GRE = f"set(tunnel(tun_id=0x7,dst={hosts.PEER},ttl=64,flags(key))),gre_sys"
 VXLAN = f"set(tunnel(tun_id=0x7,dst={hosts.PEER},ttl=64,tp_dst=4789,flags(csum|key))),vxlan_sys_4789"
 DECAP = "tunnel(tun_id=0x7,src=10.0.0.2,dst=10.0.0.1,tp_dst=4789,flags(+key))," + IP
@@ -84,6 +85,14 @@ CONNECTX_5, CONNECTX_6_DX = 0x1017, 0x101D
 FROM_TEXT = [
     (ovs("2,userspace(pid=1,controller(reason=1))"), "controller-action", "userspace(controller"),
     (ovs("userspace(pid=1,sFlow(vid=0),actions),2"), "unsupported-action", "sFlow"),
+    (ovs(f"sample(sample=100.0%,actions(meter(2),{TO_CONTROLLER})),2"), "controller-action", "behind a meter"),
+    (ovs(f"clone(meter(2),{TO_CONTROLLER}),2"), "controller-action", "behind a meter"),
+    (ovs("sample(sample=100.0%,actions(push_vlan(vid=1),2)),3"), "unsupported-action", "stands for clone"),
+    (
+        ovs("sample(sample=100.0%,actions(userspace(pid=1,flow_sample(probability=9)))),3"),
+        "unsupported-action",
+        "flow_s",
+    ),
     (ovs("check_pkt_len(size=9,gt(trunc(64),2),le(2))"), "unsupported-action", "trunc"),
     (ovs("clone(push_vlan(vid=1,pcp=0),2),3"), "unsupported-action", "clone"),
     (ovs("pop_eth,2"), "unsupported-action", "pop_eth"),
@@ -237,6 +246,8 @@ def test_a_message_makes_a_cause_likely(flow, line, name):
 
 def test_every_cause_is_tested():
     tested = {row[1] for row in FROM_TEXT} | {row[2] for row in (*FROM_HOST, *FROM_MESSAGES)}
+    tested |= {"flower-mismatch", "lag-inactive", "policer-ahead"}  # in test_explain_logs.py
+    tested |= {"ct-never-committed", "ct-zone-twice"}  # in test_zone_causes.py
     assert CAUSES.keys() - tested == {"earlier-stage", "flow-limit", "unknown"}  # each has tests of its own here
 
 
@@ -414,6 +425,15 @@ def test_a_dump_shows_missing_recirculation_only_beside_flows_in_tc():
     staged = ovs("ct,recirc(0x1)")
     assert ids(staged)[0] == ids(staged, offloaded("recirc(0x9)"))[0] == "unknown"
     assert ids(staged, offloaded())[0] == "recirc-unsupported"
+
+
+@pytest.mark.parametrize("flow", [ovs("meter(1),pf0vf1"), tc("meter(1),pf0vf1")])
+def test_a_meter_is_likely_where_flows_without_one_are_offloaded(flow):
+    assert ids(flow, offloaded()) == ids(flow, offloaded(), sample=card(CONNECTX_6_DX, "smfs")) == ["meter", None]
+
+
+def test_a_match_on_translation_names_the_setting_of_ovn():
+    assert "gateway_mtu" in cause(ovs(match=f"ct_state(0/0x80),{IP}")).fix
 
 
 def test_the_flow_limit():

@@ -77,6 +77,8 @@ SAVINGS = {
     ),
     "line breaks lost": lambda text: " ".join(text.split()),
     "inside a json string": lambda text: json.dumps({"stdout": "\n" + text}),
+    "at the end of a json string": lambda text: json.dumps({"stdout": "\n" + text.rstrip()}),
+    "amid compact json": lambda text: json.dumps({"out": "\n" + text.rstrip(), "rc": 0}, separators=(",", ":")),
     "prose": lambda text: (
         f"Hi,\nthe flow on in_port(2) is slow.\n[me@hv1 ~]$ cat dump\n{text}Is it not_in_hw?\nThanks\n"
     ),
@@ -108,6 +110,50 @@ def test_a_terminal_may_wrap_at_any_column(text):
 )
 def test_flows_as_authors_lay_them_out(change):
     assert flows(change(DATAPATH + PLAIN)) == flows(DATAPATH + PLAIN)
+
+
+def numbered(prefix):
+    return lambda text: "".join(f"{prefix(at)}{line}\n" for at, line in enumerate(text.splitlines(), 95))
+
+
+PREFIXES = {
+    "pdsh": lambda _: "compute-07.example: ",
+    "pdsh by address": lambda _: "192.0.2.7: ",
+    "journal": lambda at: f"Mar  3 10:{at // 60:02}:{at % 60:02} hv1 collect.sh[812]: ",
+    "iso time": lambda at: f"2026-03-03T10:00:00.{at:07}Z ",
+    "dmesg time": lambda at: f"[{at * 100:5}.250000] ",
+    "cat -n": lambda at: f"{at:6}\t",
+    "grep -n": lambda at: f"{at}{':-'[at % 2]}",
+    "grep -rn": lambda at: "sos/tc.txt{0}{1}{0}".format(":-"[at % 2], at),
+    "compose": lambda _: "ovs_1  | ",
+    "kubectl": lambda _: "[pod/ovs-node-x7/ovs] ",
+    "comment": lambda _: "# ",
+}
+
+
+@pytest.mark.parametrize("prefix", PREFIXES)
+@pytest.mark.parametrize("name", ["tc", "verbose", "pretty"])
+def test_a_prefix_on_each_line_loses_nothing(prefix, name):
+    text = f"$ tc -s filter show dev pf0vf0 ingress\n{SAMPLES[name]}"
+    dump = read(numbered(PREFIXES[prefix])(text))
+    assert (combine([dump]), dump.skipped) == (flows(text), 0)
+
+
+def test_the_lines_of_two_hosts_may_be_mixed():
+    other = TC.replace("pf0vf1", "pf1vf5").replace("cookie 0", "cookie f").replace("not_in_hw", "in_hw")
+    pairs = zip(TC.splitlines(), other.splitlines(), strict=True)
+    dump = read("".join(f"hv1: {one}\nhv2: {two}\n" for one, two in pairs))
+    assert (dump.filters, dump.skipped) == (read(TC + other).filters, 0)
+
+
+def test_an_action_that_is_lost_among_other_words_is_counted():
+    lost = "filter protocol ip pref 2 flower handle 0x1\nand then I saw action order 1: gact action drop again\n"
+    assert read(lost).skipped == 1
+
+
+def test_a_skip_sw_filter_is_in_hardware_unless_tc_says_otherwise():
+    head = "filter protocol ip pref 2 flower handle 0x1\n skip_sw\n"
+    assert [flow.place for flow in flows(head, head + " not_in_hw\n")] == ["hardware", "software"]
 
 
 def test_the_fields_of_a_datapath_flow(monkeypatch):
@@ -161,6 +207,11 @@ def test_a_shared_block_counts_once_and_filters_without_cookies_all_count():
         ("# ovs-appctl dpctl/dump-flows type=ovs,offloaded", "unknown", None),
         ("# ovs-appctl dpctl/dump-flows type=offloaded\n# ovs-dpctl dump-flows", "unknown", None),
         ("# ovs-appctl dpctl/dump-flows type=offloaded\nroot@hv1:~# cat old", "unknown", None),
+        ("# ovs-dpctl dump-flows type=ovs\n# ovs-dpctl dump-flows type=offloaded", "hardware", "tc"),
+        ("ovs-dpctl dump-flows type=ovs\novs-dpctl dump-flows type=offloaded", "unknown", None),
+        ("ovs-dpctl dump-flows type=ovs\novs-dpctl dump-flows type=offloaded | wc -l", "software", "ovs"),
+        ("$ ovs-dpctl dump-flows type=ovs\n$ ovs-dpctl dump-flows type=tc | grep -c ip", "software", "ovs"),
+        ("$ ovs-dpctl dump-flows type=ovs\n$ ovs-dpctl dump-flows type=tc > tc.txt", "software", "ovs"),
         ("ovs-appctl dpctl/dump-flows type=offloaded\nprints nothing. All flows:", "unknown", None),
     ],
 )

@@ -87,7 +87,7 @@ def test_the_version_comes_from_the_option_or_else_the_text(explain):
         ("", "found no datapath flow"),
         (GRE[:99], "Skipped 1"),
         (" cookie=0x0, duration=1s, table=0, n_packets=4, n_bytes=9, priority=0 actions=NORMAL", "OpenFlow rules"),
-        (FAILED, "tc-add-failed"),
+        ("[ 9.1] mlx5_core 0000:03:00.0 p0: Link up", "no log line that names a cause"),
     ],
 )
 def test_without_flows_it_says_how_to_take_a_dump(explain, text, words):
