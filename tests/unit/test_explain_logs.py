@@ -62,7 +62,7 @@ ALONE = [
     ),
     ("Warning: mlx5_core: Can't activate LAG offload, TX type isn't supported.\n", "lag-inactive", "active-backup"),
     (
-        f"{KERNEL}: Failed to deactivate VF LAG; driver restart required\nMake sure all VFs are unbound prior to VF LAG",
+        f"{KERNEL}: Failed to deactivate VF LAG; driver restart required\nMake sure all VFs are unbound prior to it",
         "lag-inactive",
         "reload the driver",
     ),
