@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 
-from offload_checks.causes.chains import Stage
 from offload_checks.model.flows import Flow, Verdict
+from offload_checks.model.stages import Stage
 
 
 def software_rate(flow: Flow) -> float | None:
