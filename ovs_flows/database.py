@@ -27,7 +27,11 @@ def connect(timeout: float = 10) -> Connection:
 def transact(operations: Sequence[Operation], timeout: float = 10) -> list[Row]:
     """Run all of the operations or none, and return a result for each."""
     with connect(timeout) as connection:
-        results: list[Row] = connection.request("transact", [DATABASE, *operations])
+        return transact_on(connection, DATABASE, operations)
+
+
+def transact_on(connection: Connection, database: str, operations: Sequence[Operation]) -> list[Row]:
+    results: list[Row] = connection.request("transact", [database, *operations])
     for result in results:
         if result and "error" in result:
             details = f" ({result['details']})" if "details" in result else ""

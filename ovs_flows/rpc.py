@@ -51,18 +51,31 @@ class Connection:
         self._unparsed = bytearray()
         self._inbox: deque[Message] = deque()
         self._last_id = 0
-        self._socket = socket.socket(socket.AF_UNIX)
-        self._socket.settimeout(timeout)
         try:
-            self._socket.connect(str(path))
+            self._socket = self._open()
         except OSError as error:
-            self._socket.close()
-            raise unavailable(daemon, path, error) from error
+            raise self._unavailable(error) from error
+
+    def _open(self) -> socket.socket:
+        stream = socket.socket(socket.AF_UNIX)
+        stream.settimeout(self._timeout)
+        try:
+            stream.connect(str(self._path))
+        except OSError:
+            stream.close()
+            raise
+        return stream
+
+    def _unavailable(self, error: OSError) -> OvsUnavailable:
+        return unavailable(self._daemon, self._path, error)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         self._socket.close()
 
     def request(self, method: str, params: list[Any]) -> Any:
@@ -88,7 +101,7 @@ class Connection:
                 self._receive(deadline)
                 yield
         except OSError as error:
-            raise unavailable(self._daemon, self._path, error) from error
+            raise self._unavailable(error) from error
 
     def _reply(self) -> Message | None:
         return next((message for message in self._inbox if message.get("id") == self._last_id), None)
@@ -124,7 +137,7 @@ class Connection:
         except TimeoutError:
             pass
         except OSError as error:
-            raise unavailable(self._daemon, self._path, error) from error
+            raise self._unavailable(error) from error
         messages = list(self._inbox)
         self._inbox.clear()
         return messages
