@@ -121,7 +121,7 @@ _ALL = (
     # The last two are OVN's: its routers' NAT zones, and its group of the ports that take unknown addresses.
     _action(
         "router conntrack",
-        "ct-uncommitted",
+        "ct-never-committed ct-entry-missing",
         lambda shape: "ct" in shape.names,
         r"\bct\(table=[0-9]+,zone=NXM_NX_REG1[12]\[",
         ordinary=True,
@@ -136,7 +136,7 @@ _ALL = (
     _match(
         "pkt_mark",
         "unsupported-match",
-        lambda shape: shape.matches_mark and not _sets(shape, "skb_mark"),
+        lambda shape: "skb_mark" in shape.fields and not _sets(shape, "skb_mark"),
         r"\bpkt_mark=",
         _read("PKT_MARK") + r"|->(?:pkt_mark|NXM_NX_PKT_MARK)",
     ),
