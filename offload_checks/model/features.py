@@ -121,7 +121,7 @@ _ALL = (
     # The last two are OVN's: its routers' NAT zones, and its group of the ports that take unknown addresses.
     _action(
         "router conntrack",
-        "ct-never-committed ct-entry-missing",
+        "ct-never-committed ct-zone-twice ct-entry-missing",
         lambda shape: "ct" in shape.names,
         r"\bct\(table=[0-9]+,zone=NXM_NX_REG1[12]\[",
         ordinary=True,

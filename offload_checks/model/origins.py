@@ -45,7 +45,7 @@ class Origin:
 @dataclass(frozen=True)
 class Origins:
     found: tuple[Origin, ...] = ()
-    ovn_version: str | None = None  # of ovn-northd
+    version: str | None = None  # of ovn-northd
     gaps: dict[str, str] = field(default_factory=dict)  # why "openflow", "southbound" or "northbound" was not read
     looked_at: tuple[str, ...] = ()  # the UFIDs of the flows whose rules were sought
 

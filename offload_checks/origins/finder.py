@@ -29,7 +29,7 @@ _LONGEST_ACTIONS = 300
 _REMEMBERED_SECONDS, _RETRY_SECONDS = 600, 60
 # One fix covers all of the objects that have one of these settings, or helps only once it is applied to all.
 _TOGETHER = ("ovn-gateway-mtu-match", "ovn-acl-ct-translation", "ovn-nat-zones")
-_WITHOUT_OBJECTS = ("ovn-drop-sample", "ovn-ct-inv")
+_WITHOUT_OBJECTS = (STALE, "ovn-drop-sample", "ovn-ct-inv")
 _ML2_EGRESS_TABLE = 94
 
 
@@ -47,7 +47,7 @@ class Finder:
     """Remembers what OVN's databases said, so that a service asks them once for each rule and not at each scan."""
 
     def __init__(self, access: Access) -> None:
-        self.access = access
+        self._access = access
         self._objects: dict[Suspect, tuple[OvnObject, ...]] = {}
         self._gaps: dict[str, str] = {}
         self._version: str | None = None
@@ -63,7 +63,7 @@ class Finder:
         ovn = chassis.integration_bridge(switch)
         found = _grouped(leads)
         points = {point for flow, _ in wanted for point in sample_points(flow)}
-        found, named = self._named(found, Databases(switch, self.access), ovn.name if ovn else None, points)
+        found, named = self._named(found, Databases(switch, self._access), ovn.name if ovn else None, points)
         looked_at = tuple(flow.ufid or "" for flow, _ in wanted)
         return Origins(tuple(found), self._version if named else None, gaps | self._gaps if named else gaps, looked_at)
 
@@ -81,8 +81,7 @@ class Finder:
         except OvsError as error:
             return Origins(gaps={"openflow": str(error)})
         found = [origin for setting, rules in suspects.items() for origin in _split(setting, [*rules.values()])]
-        databases = Databases(switch, self.access)
-        self._expires = 0  # a setting that only the databases show may have come or gone
+        databases = Databases(switch, self._access)
         found, _ = self._named(found, databases, ovn.name, ())
         localnets = databases.southbound(lambda south: _flooding_localnets(south, chassis.localnet_ports(ovn)))
         found += (Origin("ovn-unknown-mac", objects=(each,)) for each in localnets or ())
@@ -154,7 +153,7 @@ def _uncommitted(tables: Tables, rule: Rule) -> Iterator[Suspect]:
         match = f"{'ipv6' if address.startswith('ipv6') else 'ip'},metadata={rule.value('metadata')},{address}"
         balancers = ovn_rules.balancers_behind(rule, tables.rules(rule.bridge, match=match))
         yield from (("ovn-lb-snat", each) for each in balancers)
-    elif setting := ovn_rules.undnat_setting(rule):
+    elif setting := ovn_rules.conntrack_setting(rule):
         yield setting, rule
 
 
@@ -171,12 +170,10 @@ def _split(setting: str, rules: Sequence[Rule], together: bool = False, most: in
 def _grouped(leads: Iterable[tuple[str, Lead]]) -> list[Origin]:
     origins = []
     for setting, lead in leads:
+        features, ufids = (lead.feature.name,), (lead.flow.ufid or "",)
         # Any one rule that was merely examined is enough to keep the flow on the CPU.
         for origin in _split(setting, lead.rules, together=not (lead.hit and lead.traced), most=MOST_OBJECTS):
-            about = {"features": (lead.feature.name,), "ufids": (lead.flow.ufid or "",)}
-            origins.append(replace(origin, hit=lead.hit, traced=lead.traced, **about))  # type: ignore[arg-type]
-        if not lead.rules:
-            origins.append(Origin(STALE, features=(lead.feature.name,), ufids=(lead.flow.ufid or "",)))
+            origins.append(replace(origin, features=features, ufids=ufids, hit=lead.hit, traced=lead.traced))
     return origins
 
 

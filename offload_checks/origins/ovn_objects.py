@@ -160,7 +160,7 @@ def _port_named(match: str, *sides: str) -> str:
 
 def _link(setting: str, parent: OvnObject | None, flow: Row | None) -> _Link:
     alone = _Link(parent, (parent,) if parent else ())
-    if flow is None or setting in ("ovn-router-uncommitted", "ovn-unknown-mac"):
+    if flow is None or setting in (*ovn_rules.OF_A_ROUTER, "ovn-unknown-mac"):
         return alone
     ids, match = pairs(flow, "external_ids"), flow["match"]
     hint = ids.get("stage-hint", "")

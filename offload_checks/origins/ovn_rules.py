@@ -23,6 +23,7 @@ SURVEYED = (
     r"ct_state=[^,]*(?:nat|inv)|check_pkt_larger|userdata=00\.00\.00\.07|sample\(|set_queue:|->pkt_mark|meter:|group:"
     r"|,ct_(?:nw|tp)_|zone=NXM_NX_REG1[12]\[|priority=(?:55|120),|->ip(?:v6)?_(?:src|dst),resubmit"
 )
+OF_A_ROUTER = ("ovn-router-uncommitted", "ovn-snat-twice")  # the fix is an option of the router
 SURVEYED_FEATURES = (
     *("ct_state dnat", "check_pkt_len", "controller", "sample", "hash", "set_queue", "set pkt_mark", "meter"),
     *("ct tuple", "address rewrite"),
@@ -50,7 +51,7 @@ def identity(setting: str, rule: Rule) -> object:
     """Rules with one identity come from one object. A router port has rules for each other port of its router."""
     if setting.startswith("ovn-gateway-mtu"):
         return rule.value("metadata"), rule.value("reg15") or rule.value("reg14")
-    if setting == "ovn-router-uncommitted":
+    if setting in OF_A_ROUTER:
         return rule.value("metadata")
     return rule.cookie or rule
 
@@ -88,8 +89,11 @@ def setting_of(feature: str, rule: Rule, groups: Mapping[int, str]) -> str:
 
 def is_unsnat(rule: Rule) -> bool:
     """It looks a packet for one of the router's own addresses up in the SNAT zone."""
-    address = destination(rule)
-    return rule.actions.startswith("ct(table=") and _SNAT_ZONE in rule.actions and bool(address) and "/" not in address
+    return _looks_up_snat(rule) and rule.priority <= _SKIP_UNSNAT_PRIORITY
+
+
+def _looks_up_snat(rule: Rule) -> bool:
+    return rule.actions.startswith("ct(table=") and _SNAT_ZONE in rule.actions and bool(destination(rule))
 
 
 def balancers_behind(unsnat: Rule, neighbours: Iterable[Rule]) -> list[Rule]:
@@ -99,8 +103,11 @@ def balancers_behind(unsnat: Rule, neighbours: Iterable[Rule]) -> list[Rule]:
     return [each for each in same if each.groups and each.table > unsnat.table and each.value("tp_dst") not in skipped]
 
 
-def undnat_setting(rule: Rule) -> str | None:
-    """Packets from a backend or a floating IP pass the DNAT zone, also those of connections that it never saw open."""
+def conntrack_setting(rule: Rule) -> str | None:
+    """For a router's lookup that the NIC finds no connection for."""
+    if _looks_up_snat(rule) and rule.priority > _SKIP_UNSNAT_PRIORITY:
+        return "ovn-snat-twice"  # in the egress pipeline, after the ingress one has translated the packet
+    # Packets from a backend or a floating IP pass the DNAT zone, also those of connections that it never saw open.
     source = rule.value("nw_src") or rule.value("ipv6_src")
     if source and rule.actions.startswith("ct(table=") and _DNAT_ZONE in rule.actions:
         return "ovn-router-uncommitted" if rule.value("tp_src") else "ovn-nat-zones"
@@ -109,7 +116,7 @@ def undnat_setting(rule: Rule) -> str | None:
 
 def survey(rules: Iterable[Rule], groups: Mapping[int, str]) -> Iterator[tuple[str, Rule]]:
     """Each setting that has put a rule on this chassis, whether or not a packet has met it."""
-    checks, undnats, unsnats = [], [], []
+    checks, lookups, unsnats = [], [], []
     by_address: defaultdict[object, list[Rule]] = defaultdict(list)
     bypassed, committing, one_zone = set(), set(), set()
     for rule in rules:
@@ -127,8 +134,8 @@ def survey(rules: Iterable[Rule], groups: Mapping[int, str]) -> Iterator[tuple[s
             unsnats.append(rule)
         elif destination(rule) and (rule.groups or rule.priority == _SKIP_UNSNAT_PRIORITY):
             by_address[key, destination(rule)].append(rule)
-        elif undnat_setting(rule):
-            undnats.append(rule)
+        elif conntrack_setting(rule):
+            lookups.append(rule)
         if rule.priority == _BYPASS_PRIORITY:
             bypassed.add((rule.table, identity("ovn-gateway-mtu", rule)))
         elif rule.actions.startswith("ct(commit") and _DNAT_ZONE in rule.actions:
@@ -140,8 +147,8 @@ def survey(rules: Iterable[Rule], groups: Mapping[int, str]) -> Iterator[tuple[s
     for rule in unsnats:
         for balancer in balancers_behind(rule, by_address[datapath_key(rule), destination(rule)]):
             yield "ovn-lb-snat", balancer
-    for rule in undnats:
-        found = undnat_setting(rule)
+    for rule in lookups:
+        found = conntrack_setting(rule)
         if found and datapath_key(rule) not in (one_zone if found == "ovn-nat-zones" else committing):
             yield found, rule
 
