@@ -1,11 +1,10 @@
 """An origin in words: what it is, whose it is, and what to do about it."""
 
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from shlex import quote
 
-from offload_checks.causes.ovn_settings import PURGE, SETTINGS, Setting
+from offload_checks.causes.ovn_settings import BY_HINT, PURGE, SETTINGS, Setting
 from offload_checks.model.features import FEATURES
 from offload_checks.model.origins import STALE, Origin, Origins, OvnObject
 from offload_checks.model.owners import owner_of
@@ -57,7 +56,7 @@ def _record(each: OvnObject) -> str | None:
     if each.table.endswith("_Port") and _PLAIN_NAME.fullmatch(each.name):
         return each.name
     if each.uuid:
-        return quote(each.uuid if each.table.endswith("_Port") else each.uuid[:13] if len(each.uuid) > 8 else each.uuid)
+        return quote(each.uuid)
     return each.name if each.table != "ACL" and _PLAIN_NAME.fullmatch(each.name) else None
 
 
@@ -76,12 +75,9 @@ def _upgrade(fixed_in: tuple[str, ...], running: str | None) -> str:
     return next(later, f"{running} on every chassis")
 
 
-def _lookups(origin: Origin) -> Iterator[str]:
-    if cookies := " ".join(dict.fromkeys(f"{rule.cookie:08x}" for rule in origin.rules[:_NAMED] if rule.cookie)):
-        yield (
-            f"Where OVN's databases can be reached, `ovn-sbctl --no-leader-only list Logical_Flow {cookies}` shows "
-            "its match, and a stage-hint that starts the object's UUID."
-        )
+def _lookup(origin: Origin, how: str) -> str | None:
+    cookies = " ".join(dict.fromkeys(f"{rule.cookie:08x}" for rule in origin.rules[:_NAMED] if rule.cookie))
+    return f"Where OVN's databases can be reached, {how.format(cookies=cookies)}" if cookies else None
 
 
 def advise(origin: Origin, origins: Origins, usual_fix: str = "") -> Advice:
@@ -97,8 +93,8 @@ def advise(origin: Origin, origins: Origins, usual_fix: str = "") -> Advice:
     names = tuple(dict.fromkeys(map(str, owners)))
     setting = SETTINGS.get(origin.setting)
     if setting is None:
-        unnamed = "southbound" in origins.gaps and next(_lookups(origin), None)
-        return Advice(*_of_a_rule(origin, features, usual_fix), names, unnamed or None)
+        lookup = _lookup(origin, BY_HINT) if "southbound" in origins.gaps else None
+        return Advice(*_of_a_rule(origin, features, usual_fix), names, lookup)
     tables = [table for table in setting.commands if table]
     objects = [each for each in origin.objects if not tables or each.table in tables] or list(origin.objects)
     if objects and (not tables or objects[0].table in tables):
@@ -112,7 +108,8 @@ def advise(origin: Origin, origins: Origins, usual_fix: str = "") -> Advice:
     for platform in dict.fromkeys(owner.platform for owner in owners):
         fix += f" {setting.owners.get(platform, f'{platform} may undo a change that is made in OVN alone.')}"
     unknown = "{}" in setting.subject and (not objects or " UUID " in fix)
-    return Advice(setting.subject.format(named), setting.effect, fix, names, next(_lookups(origin), None) if unknown else None)
+    lookup = _lookup(origin, setting.lookup) if unknown else None
+    return Advice(setting.subject.format(named), setting.effect, fix, names, lookup)
 
 
 def _of_a_rule(origin: Origin, features: str, usual_fix: str) -> tuple[str, str, str]:

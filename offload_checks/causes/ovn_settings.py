@@ -7,6 +7,10 @@ PURGE = "`ovs-appctl revalidator/purge`"
 _THEN_PURGE = f" Then renew the flows, which keep their old match, with {PURGE} on this host."
 _VF_RATE = "Limit the VF in the NIC instead, with the max_tx_rate of `ip link set`."
 _COMMIT_ALL = {"Logical_Router": "set Logical_Router {} options:ct-commit-all=true"}
+_LIST_FLOWS = "`ovn-sbctl --no-leader-only list Logical_Flow {cookies}`"
+BY_HINT = f"{_LIST_FLOWS} shows its match, and a stage-hint that starts the object's UUID."
+_BY_PORT = f"{_LIST_FLOWS} names the port in its match: as outport, or else as inport."
+_BY_DATAPATH = f"{_LIST_FLOWS} shows its logical_datapath, which `ovn-sbctl list Datapath_Binding` names."
 _NO_MTU = {"Logical_Router_Port": "remove Logical_Router_Port {} options gateway_mtu"}
 _NEUTRON_MTU = "Neutron sets it from the networks' MTUs; where it still has ovn_emit_need_to_frag, set that to false."
 
@@ -20,6 +24,8 @@ class Setting:
     commands: Mapping[str, str] = field(default_factory=dict)
     fixed_in: tuple[str, ...] = ()  # the first good release of each branch
     owners: Mapping[str, str] = field(default_factory=dict)  # what to do in Neutron or in Kubernetes
+    # How to find the object without a database here. {cookies} stands for those of its rules.
+    lookup: str = BY_HINT
 
 
 SETTINGS = {
@@ -31,6 +37,7 @@ SETTINGS = {
         _NO_MTU,
         ("24.03.6", "24.09.3", "25.03.1"),
         {"Neutron": _NEUTRON_MTU},
+        _BY_PORT,
     ),
     "ovn-gateway-mtu": Setting(
         "`gateway_mtu` on {}",
@@ -39,6 +46,7 @@ SETTINGS = {
         "Or remove the option.",
         {"Logical_Router_Port": "set Logical_Router_Port {} 'options:gateway_mtu_bypass=\"tcp || udp\"'"},
         owners={"Neutron": _NEUTRON_MTU, "Kubernetes": "ovn-kubernetes leaves it out on a node that has hw-offload."},
+        lookup=_BY_PORT,
     ),
     "ovn-acl-log": Setting(
         "`log` on {}",
@@ -56,6 +64,7 @@ SETTINGS = {
         "Turn it off: {command}.",
         {"ACL": "clear ACL {} sample_new sample_est"},
         owners={"Kubernetes": "In ovn-kubernetes, turn observability off."},
+        lookup="`ovn-nbctl --no-leader-only find ACL 'sample_est!=[]'` lists the ACLs that sample.",
     ),
     "ovn-drop-sample": Setting(
         "`debug_drop_collector_set` in NB_Global",
@@ -86,7 +95,7 @@ SETTINGS = {
     "ovn-packet-mark": Setting(
         "the packet mark of {}",
         "It sets skb_mark, which tc can't do.",
-        "No form of it is offloaded. If nothing on the host reads the mark, remove it: {command}." + _THEN_PURGE,
+        "No form of it is offloaded. If nothing on the host reads the mark, remove it: {command}.",
         {"QoS": "remove QoS {} action mark", "Logical_Router_Policy": "remove Logical_Router_Policy {} options pkt_mark"},
         owners={"Kubernetes": "An EgressIP needs its mark, so keep the pods that need offload out of its selector."},
     ),
@@ -95,6 +104,7 @@ SETTINGS = {
         "Every packet's next hop is chosen by dp_hash, which tc can't compute.",
         "Let OVS choose by address instead, which routes can from OVN 25.03: {command}.",
         {"Logical_Router_Static_Route": "set Logical_Router_Static_Route {} selection_fields=ip_src,ip_dst,ipv6_src,ipv6_dst"},
+        lookup="`ovn-nbctl --no-leader-only list Logical_Router_Static_Route` has the routes with its prefix.",
     ),
     "ovn-lb-snat": Setting(
         "the SNAT address as the VIP of {}",
@@ -115,12 +125,14 @@ SETTINGS = {
         "From OVN 25.03, set it: {command}. On an older OVN, use_common_zone=true in NB_Global's options does the "
         "same, but breaks a router that also has a load balancer.",
         _COMMIT_ALL,
+        lookup=_BY_DATAPATH,
     ),
     "ovn-router-uncommitted": Setting(
         "the lack of `ct-commit-all` on {}",
         "Connections that reach a load balancer's backend directly pass the DNAT zone, where nothing commits them.",
         "From OVN 25.03, set it: {command}.",
         _COMMIT_ALL,
+        lookup=_BY_DATAPATH,
         owners={"Kubernetes": "ovn-kubernetes found that option slow in shared gateway mode."},
     ),
     "ovn-nat-zones": Setting(

@@ -27,6 +27,11 @@ class Feature:
     always: bool = False  # OVS keeps every such flow out of tc, whichever cause was named first
     ordinary: bool = False  # many innocent rules have it too, so only a flow's own trace can blame one
 
+    @property
+    def is_metadata(self) -> bool:
+        """The classifier compares these fields first and together, so no other match shields a flow from them."""
+        return self.name.startswith(("ct_state", "pkt_mark"))
+
     def acts_in(self, rule: Rule) -> bool:
         return bool(self.in_actions and re.search(self.in_actions, rule.actions))
 
@@ -67,6 +72,12 @@ def _match(name: str, causes: str, in_flow: Callable[[Shape], object], in_match:
 
 def _action(name: str, causes: str, in_flow: Callable[[Shape], object], in_actions: str, **traits: bool) -> Feature:
     return Feature(name, tuple(causes.split()), in_flow, in_actions, filters=(), in_match="", **traits)
+
+
+def _router_lookup(name: str, cause: str) -> Feature:
+    """OVN keeps a router's NAT zones in these two registers."""
+    pattern = r"\bct\(table=[0-9]+,zone=NXM_NX_REG1[12]\["
+    return _action(name, cause, lambda shape: "ct" in shape.names, pattern, ordinary=True)
 
 
 # Where several explain one cause, the first is named first.
@@ -118,14 +129,10 @@ _ALL = (
         r"->ip(?:v6)?_(?:src|dst)\b|mod_nw_(?:src|dst):",
         ordinary=True,
     ),
-    # The last two are OVN's: its routers' NAT zones, and its group of the ports that take unknown addresses.
-    _action(
-        "router conntrack",
-        "ct-never-committed ct-zone-twice ct-entry-missing",
-        lambda shape: "ct" in shape.names,
-        r"\bct\(table=[0-9]+,zone=NXM_NX_REG1[12]\[",
-        ordinary=True,
-    ),
+    _router_lookup("uncommitted lookup", "ct-never-committed"),
+    _router_lookup("second lookup", "ct-zone-twice"),
+    _router_lookup("missed lookup", "ct-entry-missing"),
+    # 0x8001 is OVN's group of the ports that take unknown addresses.
     _action(
         "unknown MAC",
         "unicast-flood port-off-eswitch mirror-limit too-many-actions",
@@ -166,14 +173,14 @@ _ALL = (
         "SCTP ports",
         "sctp-match",
         lambda shape: "sctp" in shape.keys,
-        r"\btp_(?:src|dst)=",
+        r"\bsctp6?,.*\btp_(?:src|dst)=",
         r"(?i)sctp_(?:src|dst)|mod_tp_|\bgroup:|multipath\(|bundle",
     ),
     _match(
         "ICMP type",
         "nic-match",
         lambda shape: shape.keys & {"icmp", "icmpv6"},
-        r"\b(?:icmp(?:v6)?_(?:type|code)|tp_(?:src|dst))=",
+        r"\bicmp(?:v6)?_(?:type|code)=",
         r"(?i)icmp(?:v6)?_(?:type|code)|\bNORMAL\b",
     ),
 )

@@ -30,6 +30,12 @@ _REMEMBERED_SECONDS, _RETRY_SECONDS = 600, 60
 # One fix covers all of the objects that have one of these settings, or helps only once it is applied to all.
 _TOGETHER = ("ovn-gateway-mtu-match", "ovn-acl-ct-translation", "ovn-nat-zones")
 _WITHOUT_OBJECTS = (STALE, "ovn-drop-sample", "ovn-ct-inv")
+# The settings that can be behind each kind of failed conntrack lookup. Two of them leave no flow that matches +new.
+_LOOKUPS = {
+    "uncommitted lookup": ("ovn-router-uncommitted", "ovn-lb-snat", "ovn-nat-zones"),
+    "missed lookup": ("ovn-lb-snat", "ovn-nat-zones"),
+    "second lookup": ("ovn-snat-twice",),
+}
 _ML2_EGRESS_TABLE = 94
 
 
@@ -135,10 +141,10 @@ def _by_setting(tables: Tables, lead: Lead) -> Iterator[tuple[str, Lead]]:
     rules = defaultdict(list)
     for rule in lead.rules:
         if ovn is None or rule.bridge != ovn.name:
-            rules[RULE] += [] if lead.feature.name in ("router conntrack", "unknown MAC") else [rule]
-        elif lead.feature.name == "router conntrack":
+            rules[RULE] += [] if lead.feature.name in (*_LOOKUPS, "unknown MAC") else [rule]
+        elif lead.feature.name in _LOOKUPS:
             for setting, guilty in _uncommitted(tables, rule):
-                rules[setting].append(guilty)
+                rules[setting] += [guilty] if setting in _LOOKUPS[lead.feature.name] else []
         else:
             groups = tables.hashing_groups(rule.bridge) if lead.feature.name == "hash" else {}
             rules[ovn_rules.setting_of(lead.feature.name, rule, groups)].append(rule)

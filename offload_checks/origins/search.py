@@ -124,10 +124,19 @@ def _from_trace(tables: Tables, flow: Flow, feature: Feature, trace: Trace) -> I
         # Removing the rule that was hit would not help while another puts the same field in the flow.
         known = {(rule.table, rule.priority, rule.match) for rule in hit}
         holders = _holders(tables, feature, bridges, actions=False)
-        examined = [each for each in holders if trace.examined(each) and (each.table, each.priority, each.match) not in known]
+        metadata = {None, *(rule.value("metadata") for rule in trace.rules)}
+        examined = [
+            rule
+            for rule in holders
+            if trace.examined(rule)
+            and (feature.is_metadata or rule.value("metadata") in metadata or "/" in (rule.value("metadata") or ""))
+            and (rule.table, rule.priority, rule.match) not in known
+        ]
         if examined:
             yield Lead(flow, feature, tuple(examined), hit=False)
-        elif not hit and not tables.overflowed and not any(re.search(feature.in_actions, g) for g in trace.groups):
+        elif hit or tables.overflowed or any(re.search(feature.in_actions, group) for group in trace.groups):
+            return
+        elif feature.is_metadata or not any(map(trace.examined, holders)):
             yield Lead(flow, feature, ())
 
 
