@@ -13,13 +13,25 @@ from offload_checks.collect.refreshes import LONGEST_REFRESH_SECONDS
 from offload_checks.collect.scan import take_sample
 from offload_checks.collect.sources.vswitchd import Vswitchd
 from offload_checks.model.sample import Sample, Source
+from ovs_flows.chassis import DISCOVER, Access
 from ovs_flows.errors import OvsError
 from switchdev.errors import HostError
 
 _DETRACED = 50  # flows
 
 
-def watch(interval: float, trace_seconds: float | None, aggregate: bool, policy: Policy = STRICT) -> Report:
+def watch(
+    interval: float, trace_seconds: float | None, aggregate: bool, policy: Policy = STRICT, access: Access = DISCOVER
+) -> Report:
+    report = _watch(interval, trace_seconds, aggregate, policy)
+    if not report.has_finding:
+        return report
+    from offload_checks.origins.tracer import Tracer  # with TLS, which a healthy host's check need not load
+
+    return Tracer(access).blamed(report)
+
+
+def _watch(interval: float, trace_seconds: float | None, aggregate: bool, policy: Policy) -> Report:
     extack.sweep()
     if trace_seconds is None:
         return _look(interval, time.sleep, aggregate, policy)[1]

@@ -1,8 +1,26 @@
 """What a chassis knows of OVN without its databases, all from the local Open vSwitch database."""
 
+from dataclasses import dataclass
+
 from ovs_flows.model import Bridge, Switch
 
 _ZONE = "ct-zone-"
+
+
+@dataclass(frozen=True)
+class Access:
+    """How to reach the databases, as the config says. Whatever is None is found on the host."""
+
+    southbound: str | None = None
+    northbound: str | None = None
+    private_key: str | None = None
+    certificate: str | None = None
+    ca_cert: str | None = None
+    timeout: float = 5.0
+    connect: bool = True
+
+
+DISCOVER = Access()
 
 
 def option(switch: Switch, key: str) -> str | None:

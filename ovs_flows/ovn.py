@@ -2,10 +2,10 @@
 
 import os
 import re
-from dataclasses import dataclass
 from pathlib import Path
 
 from ovs_flows import chassis
+from ovs_flows.chassis import Access
 from ovs_flows.database import read_tables
 from ovs_flows.errors import OvsUnavailable
 from ovs_flows.model import Switch
@@ -13,23 +13,6 @@ from ovs_flows.remote import Database, Keys, split_remotes
 
 PROC = Path("/proc")
 _KEY_OPTIONS = {"private_key": "-p|--private-key", "certificate": "-c|--certificate", "ca_cert": "-C|--ca-cert"}
-
-
-@dataclass(frozen=True)
-class Access:
-    """What the config says. Whatever is None is found on the host."""
-
-    southbound: str | None = None
-    northbound: str | None = None
-    private_key: str | None = None
-    certificate: str | None = None
-    ca_cert: str | None = None
-    timeout: float = 5.0
-    connect: bool = True
-
-
-class NotLocated(OvsUnavailable):
-    """Nothing says where the database is, or the config forbids reading it."""
 
 
 def run_directory() -> Path:
@@ -51,9 +34,11 @@ def open_northbound(switch: Switch, access: Access) -> Database:
 
 def _open(name: str, remotes: str | None, access: Access) -> Database:
     if not access.connect:
-        raise NotLocated("the config has connect = false under [ovn]")
+        raise OvsUnavailable("the config has connect = false under [ovn]")
     if not remotes:
-        raise NotLocated(f"its address is not known. Set {name.removeprefix('OVN_').lower()} under [ovn] in the config")
+        raise OvsUnavailable(
+            f"its address is not known. Set {name.removeprefix('OVN_').lower()} under [ovn] in the config"
+        )
     secure = any(remote.startswith("ssl:") for remote in split_remotes(remotes))
     return Database(name, remotes, _keys(access) if secure else None, run_directory(), access.timeout)
 

@@ -53,7 +53,9 @@ def parse_rule(line: str, bridge: str = "") -> Rule | None:
         elif not _NOT_A_MATCH.fullmatch(term):
             match.append(term)
     table, priority = numbers.get("table", 0), numbers.get("priority", DEFAULT_PRIORITY)
-    return Rule(bridge, table, priority, numbers.get("cookie", 0), ",".join(match), actions, numbers.get("n_packets", 0))
+    return Rule(
+        bridge, table, priority, numbers.get("cookie", 0), ",".join(match), actions, numbers.get("n_packets", 0)
+    )
 
 
 def group_ids(text: str) -> list[int]:

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from agent.daemon.digest import FlowRates
 from offload_checks.analysis.accounting import UNATTRIBUTED
+from offload_checks.analysis.assessment import Report
+from offload_checks.analysis.blame import headline
 
 UNACCOUNTED = "unaccounted"
 # Packets a second. Every new flow sends a few packets that no flow counts, so those need more to be news.
@@ -48,6 +50,27 @@ class FallbackLog:
                 if fallback.quiet_scans >= QUIET_SCANS:
                     del self._open[cause]
                     logger.info("fallback ended: %s, after %.0f s", cause, now - fallback.started)
+
+
+class CulpritLog:
+    """Names each rule or setting once. One cause can have several, and a rule that is gone leaves stale flows."""
+
+    def __init__(self) -> None:
+        self._quiet_scans: dict[tuple[str, str], int] = {}
+
+    def update(self, report: Report) -> None:
+        known = self._quiet_scans
+        self._quiet_scans = {key: scans + 1 for key, scans in known.items() if scans + 1 < QUIET_SCANS}
+        for culprit in report.culprits:
+            advice = culprit.advice
+            key = culprit.origin.setting, advice.subject
+            if key not in known and culprit.load >= FLOOR:
+                owners = "".join(f" Owner: {owner}." for owner in advice.owners)
+                lookup = f" {advice.lookup}" if advice.lookup else ""
+                summary = headline(culprit, report.ports, report.seconds)
+                logger.warning("culprit: %s%s%s Fix: %s", summary, owners, lookup, advice.fix)
+            if culprit.load >= (FLOOR / 2 if key in known else FLOOR):
+                self._quiet_scans[key] = 0
 
 
 def _describe(cause: str, ports: dict[str, float], rates: FlowRates) -> str:

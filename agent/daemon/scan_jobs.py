@@ -7,7 +7,7 @@ from collections import Counter
 from dataclasses import replace
 
 from agent.daemon import digest, heap
-from agent.daemon.fallbacks import FallbackLog
+from agent.daemon.fallbacks import CulpritLog, FallbackLog
 from agent.daemon.inventory_cache import InventoryCache
 from agent.daemon.log import Conditions
 from agent.daemon.pacing import Pacer
@@ -21,6 +21,8 @@ from offload_checks.collect.scan import take_sample
 from offload_checks.doctor import examine
 from offload_checks.model.host import HostState
 from offload_checks.model.sample import Counters, Sample, Source
+from offload_checks.origins.tracer import Tracer
+from ovs_flows.chassis import DISCOVER
 from ovs_flows.database import read_switch
 from ovs_flows.errors import OvsError
 from store.journal import former_names
@@ -89,16 +91,17 @@ class Scanner:
         self._previous: Sample | None = None
         self._pacer = Pacer(time.monotonic(), time.process_time())
         self._failures = Conditions(logger)
-        self._fallbacks = FallbackLog()
+        self._fallbacks, self._culprits = FallbackLog(), CulpritLog()
+        self._tracer = Tracer(DISCOVER)
 
     def __call__(self) -> float:
         began, cpu_before = time.monotonic(), time.thread_time()
         heap.return_free_memory()
         before, sample = self._previous, take_sample(self._previous, read_inventory=self._inventory.read)
         self._previous = sample
-        report = assess(before, sample)
+        report = self._tracer.blamed(assess(before, sample))
         nics = (sample.host.inventory or Inventory()).addresses_of(self._shared.state.nics or (), former_names())
-        examination = examine(before, sample, nics)
+        examination = examine(before, self._tracer.surveyed(sample), nics)
         findings = tuple(DoctorFinding(each.id, each.severity, each.subject) for each in examination.findings)
         counts, packets = digest.count_flows(report), digest.software_packets(report)
         rates = digest.flow_rates(report, packets)
@@ -126,6 +129,7 @@ class Scanner:
         self._failures.update({name: f"cannot read {name}: {why}" for name, why in failures if name not in OWN_SOURCES})
         if rates is not None:
             self._fallbacks.update(rates, now)
+            self._culprits.update(report)
         return pause
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from agent.console.exits import Exit
 from agent.console.layout import paragraphs, table
+from agent.reports.culprits import culprit_lines, culprits_json
 from offload_checks.analysis.accounting import HOST_ROLES, Paths, PortTraffic
 from offload_checks.analysis.assessment import Report
 from offload_checks.analysis.summary import by_place, cause_lines, flow_json, group_json, groups, ranked, summarize
@@ -74,6 +75,7 @@ def report_json(report: Report, show_all: bool) -> dict[str, Any]:
         "flows": [_flow_json(report, owners, verdict) for verdict in _listed(report.verdicts, show_all)],
         "sources": sources,
     }
+    document |= culprits_json(report)
     if sample.messages is not None:
         document["trace"] = [{"message": message, "count": count} for message, count in sample.messages.items()]
     return document
@@ -83,6 +85,7 @@ def report_lines(report: Report, show_all: bool) -> list[str]:
     owners = _Owners(report.sample.host)
     sections = paragraphs(
         _headline(report),
+        culprit_lines(report, show_all),
         _port_lines(report, owners, show_all),
         _outbound_lines(report, owners, show_all),
         _notice_lines(report),

@@ -6,6 +6,7 @@ from itertools import accumulate, chain
 
 from agent.console.layout import fit, table
 from agent.reports.check import failure_messages, percent
+from agent.reports.culprits import headlines
 from offload_checks.analysis.accounting import Paths
 from offload_checks.analysis.assessment import Report
 from offload_checks.analysis.summary import by_place, ranked, standing
@@ -63,6 +64,7 @@ def _heading(report: Report) -> list[str]:
     return [
         "   ".join(parts),
         *(f"INCOMPLETE: {message}" for message in failure_messages(report)),
+        *headlines(report)[:3],
         *(f"{notice.subject}: {notice.evidence}" for notice in report.notices[:3]),
     ]
 

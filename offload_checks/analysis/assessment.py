@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from shlex import quote
 
 from offload_checks.analysis.acceptance import STRICT, Policy, waive_flows, waive_unattributed
@@ -15,6 +15,7 @@ from offload_checks.analysis.accounting import (
     host_packets,
     tally_flows,
 )
+from offload_checks.analysis.blame import Culprit, blame
 from offload_checks.analysis.connections import excuse_connections
 from offload_checks.analysis.summary import has_finding
 from offload_checks.causes.diagnosis import diagnose
@@ -23,6 +24,7 @@ from offload_checks.doctor import examine
 from offload_checks.doctor.table import CHECKS
 from offload_checks.model.census import turnover
 from offload_checks.model.flows import Flow, Verdict
+from offload_checks.model.origins import Origins
 from offload_checks.model.rates import INSTALL_ALLOWANCE, periods, with_rates
 from offload_checks.model.sample import Sample
 
@@ -59,6 +61,7 @@ class Report:
     connection_rate: float | None = None  # opened a second; None with one sample, or when no flow uses conntrack
     policy: Policy = STRICT
     accepted: dict[Notice, str] = field(default_factory=dict)  # with the config's reason; these are not in `notices`
+    culprits: Sequence[Culprit] = ()
 
     @property
     def packets(self) -> Paths:
@@ -94,7 +97,16 @@ def assess(before: Sample | None, after: Sample, policy: Policy = STRICT) -> Rep
     if seconds is not None:
         notices += _loss_notices(ports, seconds)
         notices += () if failures else _stray_notices(ports, seconds, flows, {flows[at].in_port for at in born})
-    return Report(after, seconds, verdicts, tallies, ports, tuple(notices), failures, connection_rate, policy, accepted)
+    report = Report(
+        after, seconds, verdicts, tallies, ports, tuple(notices), failures, connection_rate, policy, accepted
+    )
+    return with_origins(report, after.origins) if after.origins else report
+
+
+def with_origins(report: Report, origins: Origins) -> Report:
+    """Origins are sought for a report's faults, so on a live host they come after it."""
+    verdicts, culprits = blame(report.verdicts, origins, report.sample.host.switch)
+    return replace(report, sample=replace(report.sample, origins=origins), verdicts=verdicts, culprits=culprits)
 
 
 def _born(before: Sample | None, after: Sample) -> list[int]:

@@ -1,7 +1,7 @@
 """Joins a sample's origins to its verdicts: which rule or setting keeps how much traffic on the CPU."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -44,14 +44,16 @@ class Culprit:
             for name, rate in self.packets.items()
             if name in ports and ports[name].role in HOST_ROLES
         )
-        inbound = sum(rate for name, rate in self.packets.items() if name not in ports or ports[name].role not in HOST_ROLES)
+        inbound = sum(
+            rate for name, rate in self.packets.items() if name not in ports or ports[name].role not in HOST_ROLES
+        )
         room = host_packets(ports).software - sum(p.packets.software for p in ports.values() if p.role in HOST_ROLES)
         return (own + min(inbound * seconds, room)) / total
 
 
-def blame(verdicts: list[Verdict], origins: Origins | None, switch: Switch | None) -> tuple[list[Verdict], list[Culprit]]:
+def blame(verdicts: list[Verdict], origins: Origins, switch: Switch | None) -> tuple[list[Verdict], list[Culprit]]:
     """The verdicts, with each cause's evidence and fix sharpened, and the culprits with the heaviest first."""
-    if origins is None:
+    if not origins.found and not (switch and MANAGEMENT_PORT in switch.interface):
         return verdicts, []
     faults = {at: each.cause for at, each in enumerate(verdicts) if each.cause and not each.cause.expected}
     pipeline = _Pipeline({at: verdicts[at].flow for at in faults})
@@ -90,13 +92,13 @@ def _members(
     found = [*origins.found, Origin("ovn-internal-port")]
     by_flow, by_feature = defaultdict(list), defaultdict(list)
     for number, origin in enumerate(found):
-        for feature in origin.features:
-            by_feature[feature].append(number)
+        for name in origin.features:
+            by_feature[name].append(number)
             for ufid in origin.ufids:
-                by_flow[ufid, feature].append(number)
+                by_flow[ufid, name].append(number)
     looked_at = set(origins.looked_at)
     members: defaultdict[int, set[int]] = defaultdict(set)
-    leading = {}
+    leading: dict[int, Origin] = {}
     for at, flow in flows.items():
         cause = faults[at].id
         for feature in () if flow.orphaned else features_of(flow, cause):
@@ -107,7 +109,9 @@ def _members(
                 members[number].add(at)
                 if cause in feature.causes:
                     leading.setdefault(at, found[number])
-        if cause == "internal-port" and (flow.in_port == MANAGEMENT_PORT or flow.is_read and flow.sends_to(MANAGEMENT_PORT)):
+        if cause == "internal-port" and (
+            flow.in_port == MANAGEMENT_PORT or (flow.is_read and flow.sends_to(MANAGEMENT_PORT))
+        ):
             members[len(found) - 1].add(at)
             leading.setdefault(at, found[-1])
     return [(found[number], own) for number, own in members.items()], leading

@@ -61,7 +61,11 @@ def _record(each: OvnObject) -> str | None:
 
 
 def _command(setting: Setting, objects: list[OvnObject]) -> str:
-    parts = [setting.commands[each.table].format(_record(each) or "UUID") for each in objects if each.table in setting.commands]
+    parts = [
+        setting.commands[each.table].format(_record(each) or "UUID")
+        for each in objects
+        if each.table in setting.commands
+    ]
     unnamed = (command.format("UUID") for command in setting.commands.values())
     return f"`ovn-nbctl {' -- '.join(parts)}`" if parts else " or ".join(f"`ovn-nbctl {each}`" for each in unnamed)
 
@@ -118,7 +122,10 @@ def _of_a_rule(origin: Origin, features: str, usual_fix: str) -> tuple[str, str,
         subject = f"the rule for {_listed(origin, list(origin.objects))}"
     elif origin.rules:
         first, others = origin.rules[0], origin.more or len(origin.rules) > 1
-        subject = f"the rule in table {first.table} of {first.bridge} at priority {first.priority}" + ", with others," * others
+        subject = (
+            f"the rule in table {first.table} of {first.bridge} at priority {first.priority}"
+            + ", with others," * others
+        )
     else:
         subject = "a rule"
     in_mask = any(FEATURES[name].is_match for name in origin.features if name in FEATURES)
@@ -128,4 +135,8 @@ def _of_a_rule(origin: Origin, features: str, usual_fix: str) -> tuple[str, str,
     if not origin.hit:
         effect += " These packets never hit it, but OVS matches on the fields of every rule that it examines."
     elsewhere = "" if origin.objects else ", or move it to a table that bulk traffic does not visit"
-    return subject, effect, f"Take {features} out of {subject.removesuffix(',')}{elsewhere}. Then renew the flows with {PURGE}."
+    return (
+        subject,
+        effect,
+        f"Take {features} out of {subject.removesuffix(',')}{elsewhere}. Then renew the flows with {PURGE}.",
+    )

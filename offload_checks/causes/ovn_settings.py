@@ -11,6 +11,7 @@ _LIST_FLOWS = "`ovn-sbctl --no-leader-only list Logical_Flow {cookies}`"
 BY_HINT = f"{_LIST_FLOWS} shows its match, and a stage-hint that starts the object's UUID."
 _BY_PORT = f"{_LIST_FLOWS} names the port in its match: as outport, or else as inport."
 _BY_DATAPATH = f"{_LIST_FLOWS} shows its logical_datapath, which `ovn-sbctl list Datapath_Binding` names."
+_ADDRESSES = "ip_src,ip_dst,ipv6_src,ipv6_dst"
 _NO_MTU = {"Logical_Router_Port": "remove Logical_Router_Port {} options gateway_mtu"}
 _NEUTRON_MTU = "Neutron sets it from the networks' MTUs; where it still has ovn_emit_need_to_frag, set that to false."
 
@@ -96,14 +97,17 @@ SETTINGS = {
         "the packet mark of {}",
         "It sets skb_mark, which tc can't do.",
         "No form of it is offloaded. If nothing on the host reads the mark, remove it: {command}.",
-        {"QoS": "remove QoS {} action mark", "Logical_Router_Policy": "remove Logical_Router_Policy {} options pkt_mark"},
+        {
+            "QoS": "remove QoS {} action mark",
+            "Logical_Router_Policy": "remove Logical_Router_Policy {} options pkt_mark",
+        },
         owners={"Kubernetes": "An EgressIP needs its mark, so keep the pods that need offload out of its selector."},
     ),
     "ovn-ecmp-hash": Setting(
         "the choice among {}",
         "Every packet's next hop is chosen by dp_hash, which tc can't compute.",
         "Let OVS choose by address instead, which routes can from OVN 25.03: {command}.",
-        {"Logical_Router_Static_Route": "set Logical_Router_Static_Route {} selection_fields=ip_src,ip_dst,ipv6_src,ipv6_dst"},
+        {"Logical_Router_Static_Route": f"set Logical_Router_Static_Route {{}} selection_fields={_ADDRESSES}"},
         lookup="`ovn-nbctl --no-leader-only list Logical_Router_Static_Route` has the routes with its prefix.",
     ),
     "ovn-lb-snat": Setting(

@@ -29,7 +29,9 @@ def _problem(origin: Origin, survey: Origins) -> Problem:
         cookies = [rule.cookie for rule in origin.rules if advice.lookup or origin.objects]
         subject = f"cookie {cookies[0]:08x}" if len(cookies) == 1 else "ovn"
     owners = "".join(f" Owner: {owner}." for owner in advice.owners[:3])
-    return Problem(subject, f"{advice.subject}. {advice.effect}{owners}", f"{advice.fix} {advice.lookup or ''}".rstrip())
+    return Problem(
+        subject, f"{advice.subject}. {advice.effect}{owners}", f"{advice.fix} {advice.lookup or ''}".rstrip()
+    )
 
 
 def setting(name: str) -> Callable[[Facts], Problems]:
@@ -61,7 +63,9 @@ def skip_sw_policy(facts: Facts) -> Problems:
 def sampling_bridges(facts: Facts) -> Problems:
     for bridge in facts.switch.bridges:
         if samplers := [each for each in bridge.samplers if each != "netflow"]:
-            clue = Clue("unsupported-action", f"it has {' and '.join(samplers)}, so each of its flows samples", case="sample")
+            clue = Clue(
+                "unsupported-action", f"it has {' and '.join(samplers)}, so each of its flows samples", case="sample"
+            )
             yield Problem(bridge.name, clue.evidence, clue.cause().fix.replace("BRIDGE", quote(bridge.name)))
 
 

@@ -125,7 +125,9 @@ _ALL = (
     _action(
         "address rewrite",
         "rewrite-before-ct",
-        lambda shape: any(each.header in ("ipv4", "ipv6") and {"src", "dst"} & {*each.fields} for each in shape.rewrites),
+        lambda shape: any(
+            each.header in ("ipv4", "ipv6") and {"src", "dst"} & {*each.fields} for each in shape.rewrites
+        ),
         r"->ip(?:v6)?_(?:src|dst)\b|mod_nw_(?:src|dst):",
         ordinary=True,
     ),

@@ -10,6 +10,7 @@ from typing import Literal
 from offload_checks.model.census import Census
 from offload_checks.model.flows import Flow
 from offload_checks.model.host import HostState
+from offload_checks.model.origins import Origins
 
 # "software" is a tap, a veth or the like; "stacked" is a bond or VLAN device, whose packets its members count.
 Role = Literal["representor", "uplink", "software", "internal", "tunnel", "stacked"]
@@ -98,6 +99,8 @@ class Sample:
     datapath_clock: float | None = None  # when the flows of the Open vSwitch datapath were read
     leaked_tables: tuple[str, ...] = ()  # the PFs whose driver has logged a flow table that it could not destroy
     census: Census | None = None  # read only when some flow uses conntrack
+    origins: Origins | None = None  # the rules and OVN objects behind its faults; None if they were not sought
+    survey: Origins | None = None  # OVN's settings on this chassis, whatever the traffic
 
     def baseline(self, before: "Sample") -> Iterable[Flow]:
         """The flows that this sample's counters have grown from."""

@@ -14,9 +14,9 @@ from offload_checks.origins import ovn_objects, ovn_rules
 from offload_checks.origins.ovn_objects import MOST_OBJECTS, Databases, Suspect
 from offload_checks.origins.search import Lead, Tables, follow
 from ovs_flows import chassis
+from ovs_flows.chassis import Access
 from ovs_flows.errors import OvsError
 from ovs_flows.model import Switch
-from ovs_flows.ovn import Access
 from ovs_flows.remote import Database, Query, references
 from ovs_flows.rules import Rule
 
@@ -60,7 +60,8 @@ class Finder:
         self._expires = 0.0
 
     def behind(self, wanted: Wanted, switch: Switch) -> Origins:
-        tables, leads, gaps = Tables(switch, _SEARCH_SECONDS), [], {}
+        tables, gaps = Tables(switch, _SEARCH_SECONDS), {}
+        leads: list[tuple[str, Lead]] = []
         try:
             for lead in follow(tables, wanted):
                 leads += _by_setting(tables, lead)
@@ -138,7 +139,7 @@ def _distinct(objects: Iterable[OvnObject]) -> tuple[OvnObject, ...]:
 def _by_setting(tables: Tables, lead: Lead) -> Iterator[tuple[str, Lead]]:
     """A flow's rules may come from several settings."""
     ovn = chassis.integration_bridge(tables.switch)
-    rules = defaultdict(list)
+    rules: defaultdict[str, list[Rule]] = defaultdict(list)
     for rule in lead.rules:
         if ovn is None or rule.bridge != ovn.name:
             rules[RULE] += [] if lead.feature.name in (*_LOOKUPS, "unknown MAC") else [rule]

@@ -15,6 +15,7 @@ from offload_checks.model.origins import OvnObject
 from offload_checks.model.owners import OWNER_KEYS
 from offload_checks.origins import ovn_rules
 from ovs_flows import ovn
+from ovs_flows.chassis import Access
 from ovs_flows.database import Row, members
 from ovs_flows.errors import OvsError
 from ovs_flows.model import Switch
@@ -62,7 +63,7 @@ class _Link:
 class Databases:
     """One look at OVN. A database that fails is noted in `gaps`, and what was learned until then stands."""
 
-    def __init__(self, switch: Switch, access: ovn.Access) -> None:
+    def __init__(self, switch: Switch, access: Access) -> None:
         self._switch, self._access = switch, access
         self.gaps: dict[str, str] = {}
         self.version: str | None = None
@@ -78,9 +79,7 @@ class Databases:
     def northbound(self, read: Callable[[Database], T]) -> T | None:
         return self._read("northbound", ovn.open_northbound, read)
 
-    def _read(
-        self, name: str, opener: Callable[[Switch, ovn.Access], Database], read: Callable[[Database], T]
-    ) -> T | None:
+    def _read(self, name: str, opener: Callable[[Switch, Access], Database], read: Callable[[Database], T]) -> T | None:
         if name in self.gaps:
             return None
         try:
@@ -137,8 +136,10 @@ def _links(south: Database, suspects: Sequence[Suspect]) -> list[_Link]:
         binding = datapaths.get(ovn_rules.datapath_key(rule) or 0)
         own = [] if binding is None else [uuid_of(binding)]
         # Cookies can collide. A flow that names one datapath must name the rule's.
-        fitting = (row for row in flows[_cookie(rule), rule.priority] if references(row, "logical_datapath") in ([], own))
-        links.append(_link(setting, binding and datapath(binding), next(fitting, None)))
+        fitting = (
+            row for row in flows[_cookie(rule), rule.priority] if references(row, "logical_datapath") in ([], own)
+        )
+        links.append(_link(setting, datapath(binding) if binding else None, next(fitting, None)))
     return _with_bindings(south, suspects, links, datapaths)
 
 
@@ -227,7 +228,7 @@ def _completed(
     north: Database, suspects: Sequence[Suspect], links: Sequence[_Link], points: Collection[int]
 ) -> list[tuple[OvnObject, ...]]:
     objects = [each for link in links for each in link.objects]
-    parents = {}
+    parents: dict[str, OvnObject] = {}
     for table in (SWITCH, ROUTER):
         uuids = {link.datapath.uuid for link in links if link.datapath and link.datapath.table == table} - {""}
         parents |= {uuid_of(row): described(table, row) for row in north.by_uuid(table, _COLUMNS, uuids)}

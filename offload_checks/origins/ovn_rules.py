@@ -98,8 +98,14 @@ def _looks_up_snat(rule: Rule) -> bool:
 
 def balancers_behind(unsnat: Rule, neighbours: Iterable[Rule]) -> list[Rule]:
     """The rules of the load balancers whose VIP is that address, unless a rule lets their packets skip the zone."""
-    same = [each for each in neighbours if (datapath_key(each), destination(each)) == (datapath_key(unsnat), destination(unsnat))]
-    skipped = {each.value("tp_dst") for each in same if (each.table, each.priority) == (unsnat.table, _SKIP_UNSNAT_PRIORITY)}
+    same = [
+        each
+        for each in neighbours
+        if (datapath_key(each), destination(each)) == (datapath_key(unsnat), destination(unsnat))
+    ]
+    skipped = {
+        each.value("tp_dst") for each in same if (each.table, each.priority) == (unsnat.table, _SKIP_UNSNAT_PRIORITY)
+    }
     return [each for each in same if each.groups and each.table > unsnat.table and each.value("tp_dst") not in skipped]
 
 

@@ -98,7 +98,7 @@ def _placed(tables: Tables, rule: Rule, bridges: Sequence[str]) -> Rule:
 
 def _holders(tables: Tables, feature: Feature, bridges: Sequence[str], actions: bool) -> list[Rule]:
     """Every rule that matches on the feature or, with `actions`, acts on it."""
-    found = []
+    found: list[Rule] = []
     for bridge in bridges:
         for match in (feature.filters or [""]) if feature.in_match else ():
             found += filter(feature.matches_in, tables.rules(bridge, feature.in_match, match))

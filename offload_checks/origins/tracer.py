@@ -7,7 +7,7 @@ from offload_checks.analysis.assessment import Report, with_origins
 from offload_checks.model.origins import Origins
 from offload_checks.model.sample import Sample
 from offload_checks.origins.finder import Finder, wanted_flows
-from ovs_flows.ovn import Access
+from ovs_flows.chassis import Access
 
 # A search is repeated only after this many times as long as it took: ovs-vswitchd does nothing else while it dumps.
 _SEARCH_PAUSE, _SURVEY_PAUSE = 20, 200

@@ -178,7 +178,7 @@ class Rig:
 
     @contextlib.contextmanager
     def traffic(self, rate, *targets, source="a"):
-        """`rate` exchanges a second with each target: tcp@ADDRESS, udp@ADDRESS, or new@ADDRESS to reconnect for each."""
+        """`rate` exchanges a second with each target: tcp@ADDRESS, udp@ADDRESS, or new@ADDRESS, which reconnects."""
         client = shlex.join(["python3", "-IS", "/run/client.py", str(rate), *targets])
         pid = self.host.sh(f"ip netns exec {source} {client} &> /run/client.log & echo $!").out.strip()
         try:
