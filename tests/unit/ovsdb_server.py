@@ -45,9 +45,11 @@ class Server:
                 peer = self._listener.accept()[0]
             except OSError:
                 return
-            with contextlib.suppress(OSError), peer:
-                with self._tls.wrap_socket(peer, server_side=True) if self._tls else peer as stream:
-                    self._converse(stream)
+            with contextlib.suppress(OSError), peer, self._secured(peer) as stream:
+                self._converse(stream)
+
+    def _secured(self, peer):
+        return self._tls.wrap_socket(peer, server_side=True) if self._tls else peer
 
     def _converse(self, stream):
         text = b""
