@@ -12,7 +12,7 @@ groups:
           summary: >-
             {{ $labels.instance }} switches {{ $value | humanize }} packets a second on the CPU: {{ $labels.cause }}
           description: >-
-            {{ range printf "topk(1, inhw_scan_software_packet_rate{instance=%q, cause=%q})"
+            {{ range printf "topk(1, inhw_scan_software_packet_rate{instance=%q, cause=%q, expected='false'})"
             $labels.instance $labels.cause | query }}Most enter at port {{ .Labels.port }}. {{ end -}}
             Run `inhw check` on the host for the flows and the fix.
           runbook: docs/alerts.md#inhwsoftwaretraffichigh
@@ -39,14 +39,14 @@ groups:
             Run `inhw check` on the host.
           runbook: docs/alerts.md#inhwoffloadratiodropped
 
-      # A PF should be in switchdev mode if the config says so or, on a host without a config, if it was today.
+      # A PF should be in switchdev mode if the config says so or, where no config names a PF, if it was today.
       # The mode's series also goes when the card does, but says nothing while the agent can't look.
       - alert: InhwSwitchdevLost
         expr: |
           (
             inhw_eswitch_configured
             or max without (mode) (max_over_time(inhw_eswitch_mode{mode="switchdev"}[1d]) == 1)
-            and on (job, instance) inhw_config_loaded == 0
+            unless on (job, instance) inhw_eswitch_configured
           )
           unless on (job, instance, pf) inhw_eswitch_mode{mode="switchdev"} == 1
           and on (job, instance) inhw_source_success{source="inventory"} == 1

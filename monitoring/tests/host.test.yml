@@ -2,7 +2,7 @@ rule_files: [../recording.rules.yml, ../alerts.rules.yml]
 evaluation_interval: 15s
 
 tests:
-  - name: switchdev is lost where it was configured or, without a config, seen
+  - name: switchdev is lost where it was configured or, if no PF is, seen
     interval: 1m
     input_series:
       # pf a is in legacy mode, b has vanished, c is fine, and d was taken out of the config.
@@ -19,6 +19,10 @@ tests:
       - {series: 'inhw_source_success{instance="observed", source="inventory"}', values: 1x4}
       - {series: 'inhw_eswitch_mode{instance="observed", pf="a", mode="switchdev"}', values: 1 0x3}
       - {series: 'inhw_eswitch_mode{instance="observed", pf="b", mode="switchdev"}', values: 0x4}
+      # This config only accepts a cause.
+      - {series: 'inhw_config_loaded{instance="tolerant"}', values: 1x4}
+      - {series: 'inhw_source_success{instance="tolerant", source="inventory"}', values: 1x4}
+      - {series: 'inhw_eswitch_mode{instance="tolerant", pf="a", mode="switchdev"}', values: 1 0x3}
       # Nothing is known of this one.
       - {series: 'inhw_source_success{instance="blind", source="inventory"}', values: 0x4}
       - {series: 'inhw_eswitch_configured{instance="blind", pf="a"}', values: 1x4}
@@ -37,6 +41,9 @@ tests:
           - exp_labels: {severity: critical, instance: observed, pf: a}
             exp_annotations:
               {summary: a on observed is not in switchdev mode, description: *lost, runbook: *lost_book}
+          - exp_labels: {severity: critical, instance: tolerant, pf: a}
+            exp_annotations:
+              {summary: a on tolerant is not in switchdev mode, description: *lost, runbook: *lost_book}
 
   - name: orphaned filters alert when they stay
     interval: 30s

@@ -48,6 +48,24 @@ tests:
       - {eval_time: 4m, alertname: InhwSoftwareTrafficHigh}
       - {eval_time: 4m, alertname: InhwOffloadRatioDropped}
 
+  - name: a port whose cause is accepted is not named, and does not lower the ratio
+    interval: 15s
+    input_series:
+      - {series: 'inhw_port_info{instance="hv", port="vf0", role="vf"}', values: 1x8}
+      - {series: 'inhw_port_packets_total{instance="hv", port="vf0", path="hardware"}', values: 0+150000x8}
+      - {series: 'inhw_scan_software_packet_rate{instance="hv", port="vf0", cause="some", expected="true"}', values: 9000x8}
+      - {series: 'inhw_scan_software_packet_rate{instance="hv", port="vf1", cause="some", expected="false"}', values: 200x8}
+    alert_rule_test:
+      - {eval_time: 2m, alertname: InhwOffloadRatioDropped}
+      - eval_time: 2m
+        alertname: InhwSoftwareTrafficHigh
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: hv, cause: some, expected: "false"}
+            exp_annotations:
+              summary: "hv switches 200 packets a second on the CPU: some"
+              description: Most enter at port vf1. Run `inhw check` on the host for the flows and the fix.
+              runbook: docs/alerts.md#inhwsoftwaretraffichigh
+
   - name: a slow path that drops nearly everything is not healthy
     interval: 15s
     input_series:
