@@ -328,8 +328,9 @@ class TestWhileSflowIsOn:
             assert chosen[variable["name"]] in {series["metric"][label] for series in query(selector)}
         queries = [target["expr"] for panel in DASHBOARD["panels"] for target in panel.get("targets", ())]
         assert queries
-        for expression in queries:
-            rig.wait(functools.partial(query, expression), timeout=45)
+        with rig.running("send_udp vm1 192.0.2.255 10000000 5"):  # for the ratio towards the chosen port
+            for expression in queries:
+                rig.wait(functools.partial(query, expression), timeout=45)
 
     def test_the_alert_fires_with_its_cause_and_clears(self, rig, sflow):
         mark = sflow
