@@ -17,7 +17,7 @@ from offload_checks.causes.chains import stage_name
 from offload_checks.causes.table import Clue
 from offload_checks.model.census import Turnover
 from offload_checks.model.flows import Cause, Verdict
-from offload_checks.model.tracking import Tracking, tracking
+from offload_checks.model.tracking import Tracking, answers_ping, tracking
 
 # Both directions. A handshake and a close take seven, and data passes too until the driver has added the entry.
 PACKETS_PER_CONNECTION = 32
@@ -72,7 +72,8 @@ def excuse_connections(
     verdicts: list[Verdict], table: Mapping[int, Turnover] | None, seconds: float | None, newborn: Collection[int] = ()
 ) -> Churn:
     """`newborn` has the positions of the `in_hw` flows that are too young for a rate."""
-    if not any(verdict.flow.is_read and verdict.flow.uses_conntrack for verdict in verdicts):
+    tracked = any(verdict.flow.is_read and verdict.flow.uses_conntrack for verdict in verdicts)
+    if not tracked and not any(verdict.cause and answers_ping(verdict.flow) for verdict in verdicts):
         return Churn(verdicts, None)
     judged = list(verdicts)
     for index in newborn if seconds else ():
@@ -83,7 +84,7 @@ def excuse_connections(
     excused = ledger.excuses()
     return Churn(
         [Verdict(judged[at].flow, excused[at]) if at in excused else verdict for at, verdict in enumerate(verdicts)],
-        None if seconds is None else ledger.host_rate(),
+        ledger.host_rate() if tracked and seconds is not None else None,
     )
 
 
@@ -125,7 +126,7 @@ class _Ledger:
             own if own and flow.place == "hardware" else inherited,
             frozenset(does.zones[-1:]) or inherited,
             new=outsider or bool(before and before.new and "+est" not in does.state),
-            ping=does.echo or (does.icmp and tracked) or bool(before and before.ping),
+            ping=answers_ping(flow) or (does.icmp and tracked) or bool(before and before.ping),
             counted=bool(before and before.counted),
         )
 

@@ -10,13 +10,12 @@ from ovs_flows.datapath import number, terms
 
 _STATE = re.compile(r"ct_state\([^()]*\)")
 _PROTOCOL = re.compile(r"ipv[46]\([^()]*proto=([0-9]{1,3})[,)]")
-_ECHO = re.compile(r"icmp\(type=[08][,)]|icmpv6\(type=12[89][,)]")
+_ECHO_REQUEST = re.compile(r"icmp\(type=8[,)]|icmpv6\(type=128[,)]")
 
 
 class Tracking(NamedTuple):
     state: frozenset[str]  # the flags that it matches, each with its sign
     protocol: int | None
-    echo: bool  # it matches nothing but ping's requests or replies
     zones: tuple[int, ...]  # of its ct actions, in order
     commits: frozenset[int]
     drops: bool
@@ -32,9 +31,13 @@ def tracking(flow: Flow) -> Tracking:
     return Tracking(
         _flags(state[0] if state else ""),
         int(protocol[1]) if protocol else None,
-        "icmp" in match and _ECHO.search(match) is not None,
         *_effects(flow.actions or ""),
     )
+
+
+def answers_ping(flow: Flow) -> bool:
+    """As an OVN router does. No datapath can rewrite an ICMP type, so each request goes up to ovs-vswitchd."""
+    return "slow_path(action" in (flow.actions or "") and _ECHO_REQUEST.search(flow.match or "") is not None
 
 
 @lru_cache(256)

@@ -75,7 +75,7 @@ CASES = {
     "lldp": Case("link-control", "LLDP", "actions=controller", b"\x88\xcc" + bytes(46)),
     "broadcast": Case("flood", "broadcast", f"actions={OUT},local", destination="ff:ff:ff:ff:ff:ff"),
 }
-EXPECTED = {"arp", "nd", "lldp", "broadcast", "icmp type"}  # the last is a trickle of pings
+EXPECTED = {"arp", "nd", "lldp", "broadcast"}
 # Only the driver's own words tell that the firmware lacks these.
 WITHHELD = "push_vlan_2:outer_ipv4_ttl"
 NEW_FLOWS, PUSH = "actions=move:udp_src->reg0[0..15]", "push_vlan:0x8100,mod_vlan_vid:5"

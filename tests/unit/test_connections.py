@@ -16,6 +16,8 @@ from offload_checks.model.census import Census, Phase, Zone, census_entry, turno
 from offload_checks.model.flows import Flow, Verdict
 from tests.unit.ovn_traffic import ANY, ESTABLISHED, ICMP, LOGGED, NEW, TCP, UDP, A, B, Traffic
 
+ANSWERED = "userspace(pid=1,slow_path(action))"
+
 
 def rates(report, expected):
     """By cause, as the report's groups have them. The ports' counters, which the alerts read, must agree."""
@@ -90,6 +92,17 @@ def test_a_ping_is_expected_where_only_the_table_shows_its_protocol():
 
 def test_a_ping_still_shows_a_fault_that_any_traffic_would_meet():
     assert Traffic().flow(A, 0, ICMP, f"trunc(64),{B}", 1, layer="ovs").report().has_finding
+
+
+@pytest.mark.parametrize("conntrack", [False, True])
+@pytest.mark.parametrize(
+    ("actions", "rate", "finding"),
+    [(ANSWERED, 1, False), (ANSWERED, 500, True), (f"trunc(64),{B}", 1, True)],
+)
+def test_a_ping_that_a_router_answers_is_expected_whatever_the_other_flows_do(conntrack, actions, rate, finding):
+    traffic = Traffic().flow(A, 0, f"{ICMP},icmp(type=8,code=0)", actions, rate, layer="ovs")
+    report = (traffic.connections(30) if conntrack else traffic).report()
+    assert (report.has_finding, report.connection_rate) == (finding, 30 if conntrack else None)
 
 
 @pytest.mark.parametrize(("rate", "finding"), [(5, False), (5000, True)])
