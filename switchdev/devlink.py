@@ -1,4 +1,4 @@
-"""devlink: the eswitch, its ports and the driver's parameters."""
+"""devlink: the eswitch, its ports, the driver's parameters and its health reporters."""
 
 import errno
 import sys
@@ -6,14 +6,15 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
-from switchdev import netlink
+from switchdev import netlink, sysfs
 from switchdev.errors import HostError
-from switchdev.model import Eswitch, ParamValue
+from switchdev.model import Eswitch, HealthReporter, ParamValue
 from switchdev.netlink import attribute, number
 
-PORT_GET, ESWITCH_GET, ESWITCH_SET, PARAM_GET, PARAM_SET = 5, 29, 30, 38, 39
-BUS_NAME, DEV_NAME, PORT_IFINDEX, PORT_FLAVOUR, PORT_VF_NUMBER, PORT_EXTERNAL = 1, 2, 6, 77, 128, 149
+PORT_GET, ESWITCH_GET, ESWITCH_SET, PARAM_GET, PARAM_SET, HEALTH_REPORTER_GET = 5, 29, 30, 38, 39, 52
+BUS_NAME, DEV_NAME, PORT_INDEX, PORT_IFINDEX, PORT_FLAVOUR, PORT_VF_NUMBER, PORT_EXTERNAL = 1, 2, 3, 6, 77, 128, 149
 PARAM, PARAM_NAME, PARAM_TYPE, PARAM_VALUES, PARAM_VALUE, PARAM_DATA, PARAM_CMODE = 80, 81, 83, 84, 85, 86, 87
+REPORTER, REPORTER_NAME, REPORTER_STATE, REPORTER_ERRORS, REPORTER_RECOVERIES = 114, 115, 116, 117, 118
 FLAVOUR_PHYSICAL, FLAVOUR_PCI_VF = 0, 4
 RUNTIME = b"\0"
 # Each Eswitch field: its attribute, that attribute's size, and its values in the kernel's order.
@@ -112,6 +113,26 @@ def set_param(pci: str, name: str, value: ParamValue) -> None:
     _request(
         doing, PARAM_SET, pci, named + attribute(PARAM_TYPE, bytes([kind])) + data + attribute(PARAM_CMODE, RUNTIME)
     )
+
+
+def read_health() -> dict[str, tuple[HealthReporter, ...]]:
+    """By PCI function. mlx5 keeps the reporters of its queues on an auxiliary device, which is a child of the PF."""
+    found = defaultdict(list)
+    for reply in _request("listing devlink health reporters", HEALTH_REPORTER_GET, None, absent=NOT_OFFERED):
+        bus, name = netlink.text(reply[BUS_NAME]), netlink.text(reply[DEV_NAME])
+        function = name if bus == "pci" else (sysfs.ROOT / "bus" / bus / "devices" / name).resolve().parent.name
+        port = f"/{number(reply[PORT_INDEX])}" if PORT_INDEX in reply else ""
+        reporter = netlink.attributes(reply[REPORTER])
+        found[function].append(
+            HealthReporter(
+                f"{bus}/{name}{port}",
+                netlink.text(reporter[REPORTER_NAME]),
+                failed=bool(number(reporter[REPORTER_STATE])),
+                errors=number(reporter[REPORTER_ERRORS]),
+                recoveries=number(reporter[REPORTER_RECOVERIES]),
+            )
+        )
+    return {function: tuple(reporters) for function, reporters in found.items()}
 
 
 def _request(

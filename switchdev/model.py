@@ -125,6 +125,17 @@ class Nic:
 
 
 @dataclass(frozen=True)
+class HealthReporter:
+    """One line of `devlink health show`."""
+
+    device: str  # as devlink names it, such as "pci/0000:03:00.0" or "auxiliary/mlx5_core.eth.0/65535"
+    name: str  # "fw", "fw_fatal", "tx"…
+    failed: bool = False  # its state is "error"
+    errors: int = 0
+    recoveries: int = 0
+
+
+@dataclass(frozen=True)
 class EswitchPort:
     """An uplink or a VF's representor."""
 

@@ -10,10 +10,11 @@ from collections.abc import Iterator, Sequence
 from importlib.metadata import version
 from pathlib import Path
 
-from offload_checks.bundle.commands import Command, run_all
 from offload_checks.bundle.contents import VERSION, Bundle, Manifest, Samples
 from offload_checks.bundle.redaction import DMESG, LINK_DETAILS, OPENFLOW, OVS_DATABASE, OVS_LOG, without_secrets
 from offload_checks.check import take_samples
+from offload_checks.collect.commands import Command, run_all
+from offload_checks.collect.sources.cards import firmware_queries, with_firmware, with_health
 from offload_checks.model.host import HostState
 from offload_checks.model.sample import Sample, Source
 from store.journal import former_names
@@ -29,7 +30,10 @@ def gather(interval: float, timeout: float, configured: Sequence[str]) -> Bundle
     samples = _sample(interval, interval + max(_SAMPLING_SECONDS, timeout))
     failures = (samples.before.host.failures if samples.before else {}) | samples.after.host.failures
     texts = defaultdict(list)
-    for command, output in run_all(list(commands_for(samples.after.host)), timeout).items():
+    queries = firmware_queries(samples.after.host.inventory)
+    outputs = run_all([*commands_for(samples.after.host), *queries.values()], timeout)
+    samples = Samples(samples.before, with_firmware(samples.after, queries, outputs))
+    for command, output in outputs.items():
         # `inhw explain` takes a tc dump's device from the command above it.
         texts[command.member].append(f"# {command}\n{output.text}\n")
         if output.failure:
@@ -44,7 +48,8 @@ def _sample(interval: float, limit: float) -> Samples:
 
     def work() -> None:
         try:
-            answer.put(Samples(*take_samples(interval, aggregate=False, tunnels=True)))
+            before, after = take_samples(interval, aggregate=False, tunnels=True)
+            answer.put(Samples(before, with_health(after)))
         except Exception as error:
             answer.put(error)
 
@@ -74,6 +79,7 @@ def commands_for(host: HostState) -> Iterator[Command]:
         ("tc/qdiscs.txt", "tc qdisc show"),
         ("devlink.txt", "devlink port show"),
         ("devlink.txt", "devlink dev param show"),
+        ("devlink.txt", "devlink health show"),
         ("ip.txt", "ip -s address show"),
         ("ip.txt", "ip neighbour show"),
         (LINK_DETAILS, "ip -d link show"),

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 from offload_checks.causes import host_rules
-from offload_checks.doctor import bonds, load, nic, ovs, slow_path, software, tunnels, underlay
+from offload_checks.doctor import bonds, firmware, load, nic, ovs, slow_path, software, tunnels, underlay
 from offload_checks.doctor.facts import Facts, Problems
 
 # "error": traffic is lost or stays on the CPU. "warning": some traffic may, depending on what the host carries.
@@ -20,9 +20,11 @@ class Check(NamedTuple):
 
 CHECKS = (
     Check("nic-missing", "error", nic.missing),
+    Check("nic-unhealthy", "warning", firmware.unhealthy),
     Check("no-eswitch", "error", nic.no_eswitch),
     Check("iommu-off", "warning", nic.iommu_off),
     Check("sriov-off", "error", nic.sriov_off),
+    Check("firmware-change-pending", "warning", firmware.change_pending),
     Check("no-vfs", "warning", nic.no_vfs),
     Check("legacy-mode", "error", nic.on_each(host_rules.legacy_mode)),
     Check("slow-path-broken", "error", slow_path.broken_slow_path),

@@ -1,5 +1,6 @@
 """Checks of the way from a tunnel to its peer: route, next hop and MTU."""
 
+import re
 from collections.abc import Iterator
 from functools import cache, partial
 
@@ -10,6 +11,9 @@ from switchdev.model import Link, Nic, Route
 
 _INNER_ETHERNET, _VLAN_TAG, _GRE_FIELD = 14, 4, 4
 _TUNNEL_HEADER = {"vxlan": 16, "geneve": 16, "gre": 4, "ip6gre": 4}  # with UDP's, where there is one
+# OVN puts the logical ports of each packet in one Geneve option: a header and four bytes.
+_OPTION_HEADER, _OVN_OPTION = 4, 8
+_OPTION_LENGTH = re.compile(r"len=([0-9]{1,3})")
 
 
 def no_route(facts: Facts) -> Problems:
@@ -63,16 +67,19 @@ def mtu_headroom(facts: Facts) -> Problems:
 def _largest_packets(facts: Facts) -> Iterator[tuple[Link, int, str, str, int]]:
     """Each underlay device with a packet that it can be given: its size, sender and tunnel, and what that adds."""
     links, routes = facts.inventory.link, facts.routes
-    widest_vfs = cache(partial(_widest_vfs, facts))
+    widest_vfs, options_in_flows = cache(partial(_widest_vfs, facts)), cache(partial(_longest_options, facts))
     for tunnel in (each for each in facts.tunnels if each.interface.type in _TUNNEL_HEADER):
         peer = tunnel.interface.options.get("remote_ip", "")
+        options = 0
+        if tunnel.interface.type == "geneve":
+            options = _OVN_OPTION if "ovn-chassis-id" in tunnel.port.external_ids else options_in_flows()
         for route in routes.values() if peer == "flow" else [routes[peer]] if peer in routes else []:
             if route.device not in links or not route.unicast:
                 continue
             uplinks = (links[nic.uplink] for nic in nics_under(facts, route.device) if nic.uplink in links)
             narrowest = min((links[route.device], *uplinks), key=lambda link: link.mtu)
             for tagged, sender in widest_vfs(tunnel.bridge.name).items():
-                overhead = _overhead(tunnel, route) + (_VLAN_TAG if tagged and tunnel.port.tag is None else 0)
+                overhead = _overhead(tunnel, route) + options + (_VLAN_TAG if tagged and tunnel.port.tag is None else 0)
                 yield narrowest, sender.mtu + overhead, sender.name, tunnel.interface.name, overhead
 
 
@@ -83,6 +90,14 @@ def _overhead(tunnel: Tunnel, route: Route) -> int:
         fields = ("key" in options or "out_key" in options, options.get("csum") == "true", options.get("seq") == "true")
         size += _GRE_FIELD * sum(fields)
     return size
+
+
+def _longest_options(facts: Facts) -> int:
+    """The bytes of Geneve options that another controller adds. Only its flows tell."""
+    distinct = {flow.actions: flow for flow in facts.after.flows if flow.is_read}.values()
+    outputs = (output for flow in {flow.outline[1]: flow for flow in distinct}.values() for output in flow.outputs)
+    lengths = (_OPTION_LENGTH.findall((output.tunnel or {}).get("geneve", "")) for output in outputs)
+    return max((sum(_OPTION_HEADER + int(length) for length in each) for each in lengths), default=0)
 
 
 def _widest_vfs(facts: Facts, bridge: str) -> dict[bool, Link]:

@@ -32,6 +32,7 @@ class Driver:
     inline_mode_models: tuple[str, ...] = ()  # these match only on the headers that a VF copies into each descriptor
     sriov_setting = "with the vendor's tool"  # where the firmware's SR-IOV switch and number of VFs are set
     no_lag = "the card's firmware offers no LAG. Do without the bond."
+    answers_mstconfig = False  # whether mstflint can read its firmware's settings
 
     offload_option: str | None = None  # the kernel options without which it has no tc offload, or none of conntrack
     conntrack_option: str | None = None

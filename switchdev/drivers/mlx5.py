@@ -41,6 +41,7 @@ class Mlx5(Driver):
         "the card's firmware offers no LAG, as with more than 64 VFs a port."
         " Lower NUM_OF_VFS with mlxconfig and reboot, or do without the bond."
     )
+    answers_mstconfig = True
     offload_option = "MLX5_CLS_ACT"
     conntrack_option = "MLX5_TC_CT"
     conntrack_count_file = "kernel/debug/mlx5/{}/ct/offloaded"

@@ -18,12 +18,13 @@ from agent.cli import run
 from agent.console.exits import Exit, Failure
 from agent.reports import check, doctor
 from agent.reports.bundle import explain_bundle, judge
-from offload_checks.bundle import BundleError, archive, commands, contents, gather, is_bundle, redaction
+from offload_checks.bundle import BundleError, archive, contents, gather, is_bundle, redaction
 from offload_checks.bundle.addresses import Addresses
-from offload_checks.bundle.commands import Command, Output
 from offload_checks.bundle.contents import Bundle, Manifest, Samples, encode, read
 from offload_checks.bundle.names import Names
 from offload_checks.bundle.redaction import redact, without_secrets
+from offload_checks.collect import commands
+from offload_checks.collect.commands import Command, Output
 from store.config import parse
 from tests.unit import doctor_hosts as make
 
@@ -269,6 +270,8 @@ def on_a_host(monkeypatch, tmp_path):
     monkeypatch.setattr("os.geteuid", lambda: 0)
     monkeypatch.setattr(gather, "take_samples", lambda _, **options: (BUNDLE.samples.before, BUNDLE.samples.after))
     monkeypatch.setattr(gather, "commands_for", lambda _: [Command("ip.txt", ("echo", "dev", "br-acme"))])
+    monkeypatch.setattr(gather, "firmware_queries", lambda _: {})
+    monkeypatch.setattr("switchdev.devlink.read_health", dict)
     Path("inhw.toml").write_text("acme = 1")
     return ["bundle", "--config", "inhw.toml", "-o", "b.tar.gz"]
 

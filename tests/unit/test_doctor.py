@@ -11,10 +11,11 @@ from agent.reports.doctor import examination_json, examination_lines, exit_statu
 from offload_checks.bundle.contents import read
 from offload_checks.doctor import FINDING_IDS, examine
 from offload_checks.doctor.table import CHECKS
+from offload_checks.model.cards import Card, FirmwareSetting
 from offload_checks.model.host import Cpu, HostState, UdpTunnelPort, Upcalls
 from offload_checks.model.sample import Counters, PortCounters, Sample
 from ovs_flows.model import Bridge, Interface, Port
-from switchdev.model import Eswitch
+from switchdev.model import Eswitch, HealthReporter
 from tests.unit import doctor_hosts as make
 from tests.unit.doctor_hosts import OPTIONS, PEER, PF0, PF1, decap, encap, flow, port, without
 
@@ -33,8 +34,22 @@ SPLIT = make.switch(
         Bridge("br-tun", (port("patch-int", "patch", peer="patch-tun"), port("vx0", "vxlan", remote_ip="flow"))),
     ),
 )
+GENEVE = port("to-frankfurt", "geneve", remote_ip=PEER, key="flow")
+OVN_MARK = {"ovn-chassis-id": f"hv8@{PEER}"}
+OVN = make.ports(HOST, replace(GENEVE, external_ids=OVN_MARK))
+OPTIONS_SET = "geneve({class=0x104,type=0x80,len=8,0x1}{class=0x104,type=0x81,len=4,0x2})"
+WITH_OPTIONS = flow(5, "pf0vf0", f"set(tunnel(tun_id=0x1,dst={PEER},{OPTIONS_SET},flags(key))),genev_sys_6081")
+DEAD = HealthReporter(f"pci/{PF0}", "fw_fatal", failed=True, errors=2, recoveries=1)
+
+
+def card(pci=PF0, **fields):
+    return make.host(HOST, cards={pci: Card(**fields)})
+
 
 FAULTS = [
+    ("nic-unhealthy", PF0, card(reporters=(DEAD,))),
+    ("firmware-change-pending", PF0, card(firmware={"NUM_OF_VFS": FirmwareSetting(8, 16)})),
+    ("firmware-change-pending", PF0, card(firmware={"SRIOV_EN": FirmwareSetting(None, 0)})),
     ("no-eswitch", "host", make.inventory(HOST, nics=())),
     ("iommu-off", PF0, make.nic(HOST, iommu_group=None)),
     ("sriov-off", PF0, make.nic(HOST, total_vfs=0, vfs=())),
@@ -80,6 +95,7 @@ FAULTS = [
     ("mtu-headroom", "p0", make.link(HOST, "p0", mtu=1549)),
     ("mtu-headroom", "p0", make.link(SPLIT, "p0", mtu=1500)),
     ("mtu-headroom", "p0", make.link(make.ports(HOST, replace(port("pf0vf1"), tag=5)), "p0", mtu=1550)),
+    ("mtu-headroom", "p0", make.link(OVN, "p0", mtu=1557)),
     ("vxlan-port-unregistered", VXLAN, make.host(HOST, udp_tunnel_ports={"p0": (UdpTunnelPort("vxlan", 8472),)})),
     ("decap-not-offloaded", VXLAN, make.flows(HOST, ENCAP, decap("software"))),
     ("tunnel-drops-tc-packets", VXLAN, make.link(HOST, VXLAN, kind="ovs_vxlan")),
@@ -100,6 +116,11 @@ FAULTS = [
 
 HARMLESS = {
     "as it is": HOST,
+    "a reporter that has recovered": card(reporters=(replace(DEAD, failed=False),)),
+    "a spare port's reporter": card(PF1, reporters=(DEAD,)),
+    "a pending change of the boot ROM": card(firmware={"BOOT_VLAN": FirmwareSetting(1, 5)}),
+    "OVN with just enough room": make.link(OVN, "p0", mtu=1558),
+    "Geneve without options": make.link(make.ports(HOST, GENEVE), "p0", mtu=1550),
     "a bond": make.bonded(HOST),
     "a route by VLAN": make.route(make.link(HOST, "p0.5", kind="vlan", lower="p0", mtu=1550), device="p0.5"),
     "an idle tunnel with no neighbour": make.route(make.flows(HOST), neighbour=None),
@@ -148,6 +169,22 @@ def test_the_mtu_asked_for_fits_every_tunnel():
     sample = make.link(make.ports(HOST, port("to-frankfurt", "gre", remote_ip=PEER)), "p0", mtu=1500)
     [finding] = look(sample).findings
     assert "gre1 adds 42 bytes" in finding.evidence
+
+
+@pytest.mark.parametrize(
+    ("sample", "overhead"),
+    [
+        (make.ports(HOST, GENEVE), 50),
+        (OVN, 58),
+        (make.route(OVN, destination="2001:db8::2"), 78),
+        (make.ports(HOST, replace(port("to-frankfurt", "vxlan", remote_ip=PEER), external_ids=OVN_MARK)), 50),
+        (make.flows(make.ports(HOST, GENEVE), WITH_OPTIONS), 70),
+    ],
+)
+def test_geneve_options_count_towards_the_mtu(sample, overhead):
+    [finding] = look(make.link(sample, "p0", mtu=1500)).findings
+    assert f"adds {overhead} bytes" in finding.evidence
+    assert f"to {1500 + overhead} or more" in finding.fix
 
 
 def test_the_encap_mode_is_to_be_set_in_legacy_mode():
@@ -199,6 +236,8 @@ def test_with_ovs_down_the_nic_is_still_checked():
         ("ovs-too-old", make.switch(HOST, version=None)),
         ("no-eswitch", make.nic(HOST, PF1, eswitch=None, eswitch_error="devlink: Input/output error")),
         ("slow-path-broken", make.host(HOST, failures={"kernel_log": "denied"})),
+        ("nic-unhealthy", card(reporters_error="denied")),
+        ("firmware-change-pending", card(firmware_error="denied")),
         ("lag-inactive", make.bonded(HOST, lag=None)),
         ("vxlan-port-unregistered", make.host(make.flows(HOST), udp_tunnel_ports={})),
         ("vxlan-port-unregistered", make.host(HOST, failures={"udp_tunnels": "denied"})),

@@ -46,6 +46,8 @@ def config(monkeypatch, tmp_path):
         "agent.bringup.change.Machine": lambda: host,
         "offload_checks.check.take_samples": lambda *_, **__: samples(host),
         "offload_checks.collect.extack.sweep": lambda: None,
+        "offload_checks.collect.sources.cards.is_installed": lambda _: False,
+        "switchdev.devlink.read_health": dict,
         "switchdev.inventory.observe": lambda: inventory(host),
         "switchdev.usage.users": lambda *_: {},
         "ovs_flows.database.read_switch": lambda: samples(host)[1].host.switch,

@@ -1,8 +1,9 @@
-"""Runs the tools whose output a bundle keeps. None of them can hang it or fill its memory."""
+"""Runs other programs for their output. None of them can hang inhw or fill its memory."""
 
 import os
 import select
 import shlex
+import shutil
 import subprocess
 import time
 from collections import defaultdict
@@ -50,9 +51,17 @@ def _run_in_turn(commands: Sequence[Command], timeout: float) -> dict[Command, O
     return outputs
 
 
+def _path() -> str:
+    """cron and sudo can leave sbin off it."""
+    return f"{os.environ.get('PATH', os.defpath)}:/usr/sbin:/sbin"
+
+
+def is_installed(program: str) -> bool:
+    return shutil.which(program, path=_path()) is not None
+
+
 def run(arguments: Sequence[str], timeout: float) -> Output:
-    # cron and sudo can leave sbin off the path.
-    environment = os.environ | {"LC_ALL": "C", "PATH": f"{os.environ.get('PATH', os.defpath)}:/usr/sbin:/sbin"}
+    environment = os.environ | {"LC_ALL": "C", "PATH": _path()}
     try:
         process = subprocess.Popen(
             arguments, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, env=environment
@@ -67,8 +76,9 @@ def run(arguments: Sequence[str], timeout: float) -> Output:
             with suppress(subprocess.TimeoutExpired):
                 process.wait(max(deadline - time.monotonic(), 0))
         status = process.returncode
-        if status is None:
-            process.kill()
+        # mstconfig must get the chance to release its lock in the card.
+        for stop in (process.terminate, process.kill) if status is None else ():
+            stop()
             # One that waits for a kernel lock doesn't die until it gets it.
             with suppress(subprocess.TimeoutExpired):
                 process.wait(1)

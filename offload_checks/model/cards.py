@@ -1,0 +1,22 @@
+"""What a PF says of its own health and firmware. Only `inhw doctor` and `inhw bundle` ask.
+
+Support bundles store these, so a new field needs a default and an old one keeps its name.
+"""
+
+from dataclasses import dataclass, field
+
+from switchdev.model import HealthReporter
+
+
+@dataclass(frozen=True)
+class FirmwareSetting:
+    current: int | None = None  # None: the firmware doesn't tell
+    next_boot: int | None = None
+
+
+@dataclass(frozen=True)
+class Card:
+    reporters: tuple[HealthReporter, ...] = ()
+    reporters_error: str | None = None
+    firmware: dict[str, FirmwareSetting] = field(default_factory=dict)  # empty without mstflint
+    firmware_error: str | None = None
