@@ -11,6 +11,7 @@ from offload_checks.analysis.assessment import Report, assess
 from offload_checks.bundle import BundleError
 from offload_checks.bundle.archive import damaged
 from offload_checks.bundle.contents import Bundle, read
+from offload_checks.bundle.memory import bounded_for
 from offload_checks.doctor import Examination, examine
 
 
@@ -40,7 +41,8 @@ def with_report(bundle: Bundle) -> Bundle:
 
 def explain_bundle(data: bytes, name: str, as_json: bool) -> Exit:
     try:
-        return _explain(read(data), as_json)
+        with bounded_for(data):
+            return _explain(read(data), as_json)
     except BundleError as error:
         raise Failure(Exit.USAGE, plain(f"{name}: {error}")) from error
     except OverflowError as error:

@@ -4,19 +4,21 @@ Every later release must read what this one writes. A new field needs a default;
 VERSION, and a reader for the old one.
 """
 
+import codecs
 from dataclasses import dataclass, field
 from typing import TypeVar
 
 import msgspec
 
 from offload_checks.bundle import archive
-from offload_checks.bundle.archive import BundleError, damaged
+from offload_checks.bundle.archive import MANIFEST, SAMPLES, BundleError, damaged
+from offload_checks.bundle.memory import bounded_for
+from offload_checks.dumps.limits import MAX_BYTES
 from offload_checks.model.sample import Sample
 
 VERSION = 1
-MANIFEST, SAMPLES = "manifest.json", "samples.json"
-# Two samples of 200,000 flows come to well under this. Without it, a few megabytes could decode to all of memory.
-MAX_OBJECTS = 4_000_000
+MAX_VALUES = 2_000_000  # in one member, beside its flows. A port takes about 200, in both samples together.
+_PIECE = 1 << 20
 
 T = TypeVar("T")
 
@@ -50,6 +52,15 @@ class _Versioned:
     version: int
 
 
+class _Undecoded(msgspec.Struct):
+    flows: msgspec.Raw = msgspec.Raw()
+
+
+class _UndecodedSamples(msgspec.Struct):
+    before: _Undecoded | None = None
+    after: _Undecoded | None = None
+
+
 def encode(bundle: Bundle) -> bytes:
     members = {
         MANIFEST: msgspec.json.format(msgspec.json.encode(bundle.manifest)) + b"\n",
@@ -60,19 +71,34 @@ def encode(bundle: Bundle) -> bytes:
 
 
 def read(data: bytes) -> Bundle:
-    members = archive.unpack(data, (MANIFEST, SAMPLES))
-    found = _decode(members, MANIFEST, _Versioned).version
-    if found != VERSION:
-        raise BundleError(f"the bundle has format version {found}, and this inhw reads {VERSION}. Use a newer inhw.")
-    return Bundle(_decode(members, MANIFEST, Manifest), _decode(members, SAMPLES, Samples))
+    if len(data) > MAX_BYTES:
+        raise BundleError(f"the file is larger than {MAX_BYTES >> 20} MiB. Pack the bundle alone, and compress it.")
+    with bounded_for(data):
+        members = archive.unpack(data, (MANIFEST, SAMPLES))
+        found = _decode(members, MANIFEST, _Versioned).version
+        if found != VERSION:
+            raise BundleError(
+                f"the bundle has format version {found}, and this inhw reads {VERSION}. Use a newer inhw."
+            )
+        samples = _decode(members, SAMPLES, _UndecodedSamples)
+        in_flows = sum(_values(sample.flows) for sample in (samples.before, samples.after) if sample)
+        for name, exempt in ((MANIFEST, 0), (SAMPLES, in_flows)):
+            if _values(members[name]) - exempt > MAX_VALUES:
+                raise BundleError(f"{name} holds more than {MAX_VALUES:,} values beside its flows, which no host has.")
+        return Bundle(_decode(members, MANIFEST, Manifest), _decode(members, SAMPLES, Samples))
+
+
+def _values(text: bytes | msgspec.Raw) -> int:
+    """At least as many as it would decode to."""
+    view = memoryview(text)
+    pieces = (bytes(view[start : start + _PIECE]) for start in range(0, len(view), _PIECE))
+    return sum(piece.count(b",") + piece.count(b"{") for piece in pieces)
 
 
 def _decode(members: dict[str, bytes], name: str, kind: type[T]) -> T:
     if name not in members:
         raise damaged(f"it has no {name}")
-    if members[name].count(b"{") > MAX_OBJECTS:
-        raise BundleError(f"{name} holds more than {MAX_OBJECTS:,} objects, which inhw never writes.")
     try:
-        return msgspec.json.decode(members[name], type=kind)
+        return msgspec.json.decode(members[name].removeprefix(codecs.BOM_UTF8), type=kind)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise damaged(f"{name}: {error}") from error

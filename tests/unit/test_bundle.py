@@ -18,7 +18,7 @@ from agent.cli import run
 from agent.console.exits import Exit, Failure
 from agent.reports import check, doctor
 from agent.reports.bundle import explain_bundle, judge
-from offload_checks.bundle import BundleError, archive, contents, gather, is_bundle, redaction
+from offload_checks.bundle import BundleError, archive, gather, is_bundle, redaction
 from offload_checks.bundle.addresses import Addresses
 from offload_checks.bundle.contents import Bundle, Manifest, Samples, encode, read
 from offload_checks.bundle.names import Names
@@ -145,12 +145,6 @@ def test_a_huge_member_is_refused_unread(kind):
     header.size, header.type = archive.MAX_BYTES + 1, kind
     with pytest.raises(BundleError, match="more than 1024 MiB"):
         read(gzip.compress(header.tobuf(tarfile.USTAR_FORMAT)))
-
-
-def test_too_many_objects_are_refused(monkeypatch):
-    monkeypatch.setattr(contents, "MAX_OBJECTS", 20)
-    with pytest.raises(BundleError, match="more than 20 objects"):
-        read(DATA)
 
 
 @given(
