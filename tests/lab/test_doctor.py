@@ -114,8 +114,11 @@ def broken(pair, hv1, reps):
     """Provokes the faults, and gives the findings that they should cause."""
     hv1.sh(
         """
-        firmware fail ADD_VXLAN_UDP_DPORT:all
         ip -batch - <<END
+        # With 4789, these fill the NIC's table of VXLAN ports.
+        link add filler1 up type vxlan id 1 dstport 8473
+        link add filler2 up type vxlan id 1 dstport 8474
+        link add filler3 up type vxlan id 1 dstport 8475
         link add mgmt-acme mtu 9000 up type veth peer name tap-secret
         link set tap-secret up
         address add 192.0.2.1/24 dev mgmt-acme
