@@ -11,7 +11,8 @@ from importlib.metadata import version
 from pathlib import Path
 
 from offload_checks.bundle.contents import VERSION, Bundle, Manifest, Samples
-from offload_checks.bundle.redaction import DMESG, LINK_DETAILS, OPENFLOW, OVS_DATABASE, OVS_LOG, without_secrets
+from offload_checks.bundle.members import DMESG, OVS_LOG
+from offload_checks.bundle.redaction import without_secrets
 from offload_checks.check import take_samples
 from offload_checks.collect.commands import Command, run_all
 from offload_checks.collect.sources.cards import firmware_queries, with_firmware, with_health
@@ -20,6 +21,7 @@ from offload_checks.model.sample import Sample, Source
 from store.journal import former_names
 from switchdev.model import Inventory
 
+OPENFLOW, OVS_DATABASE, LINK_DETAILS = "ovs/openflow.txt", "ovs/database.txt", "links.txt"
 _LOG_LINES = "2000"
 # OVS's requests have limits of their own. This one is for a kernel that holds a lock and never answers.
 _SAMPLING_SECONDS = 180

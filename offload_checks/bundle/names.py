@@ -1,66 +1,52 @@
-"""Stand-ins for the names that people chose, replaced wherever they stand as whole words."""
+"""Stand-ins for the names that people chose."""
 
 import re
-from collections.abc import Iterable
 
+from offload_checks.bundle.words import listed
+from offload_checks.causes.ports import Ports
+
+PCI = r"[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]"
 # What the kernel, udev, inhw, OVS, OVN and Neutron call things on every host.
-_WELL_KNOWN = re.compile(
-    r"""(?: lo | ovs-system | ovs-netdev | br-(?:int|ex|tun|phy|provider) | patch-(?:int|tun)
-          | (?:vxlan|genev|gre|ip6gre|erspan|bareudp)_sys(?:_\d+)?
-          | (?:eth|p|br|bond|team|tap|vnet|veth|virbr|vlan)\d{1,4}
+WELL_KNOWN = re.compile(
+    r"""(?: lo | localhost | ovs-system | ovs-netdev | br-(?:int|ex|tun|phy|provider) | patch-(?:int|tun)
+          | (?:vxlan|genev|gre|ip6gre|erspan|ip6erspan|stt|lisp|gtpu|bareudp)_sys(?:_\d{1,5})?
+          | (?:eth|p|br|breth|ovsbr|bond|team|tap|macvtap|vnet|veth|virbr|vlan|ovn-k8s-mp)\d{1,4}
           | (?:vx|vxlan|gre|gretap|erspan|geneve|ip6gre|ip6tnl|sit|tunl)\d{1,4}
-          | r[0-9a-f]{5,9}v\d+
-          | (?:c\d+)?pf\d+(?:[vs]f\d+|hpf)?
-          | en(?:P\d+)?[ops]\d+(?:(?:np|npf|vf|[sfdvr_])\d+)*
-          | [0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]
-        )(?:\.\d+)*""",
+          | r[0-9a-f]{5,9}v\d{1,4}
+          | (?:c\d{1,2})?pf\d{1,2}(?:[vs]f\d{1,5}|hpf)? | p\d{1,2}s\d{1,2}
+          | en(?:P\d{1,5})?[ops]\d{1,5}(?:(?:np|npf|vf|[sfdvr_])\d{1,5}){0,6}
+        )(?:\.\d{1,4}){0,2}""",
     re.VERBOSE,
 )
-# Replacing one of these would break the flow or the address that it also occurs in. They identify nobody.
-_SYNTAX = re.compile(
-    r"""\d+ | [0-9a-f]{1,2} | true | false | none | flow | host | localhost | ovs | tc | yes | no | first | later
-      | drop | set | eth | vlan | encap | arp | ipv4 | ipv6 | tcp | udp | sctp | icmp | icmpv6 | nd | mpls
-      | tunnel | vxlan | gre | geneve | key | csum | flags | src | dst | proto | tos | ttl | frag | type | code
-      | ct | nat | commit | zone | mark | label | new | est | rel | rpl | inv | trk
-      | recirc | hash | meter | sample | clone | userspace | controller | actions | internal | patch | inhw""",
-    re.VERBOSE,
-)
-# The kind of device that a name announces is kept.
-_KIND = re.compile(r"tap|vnet|veth|qv[ob]|patch|br(?=-)")
-_WORD = re.compile(r"[\w.-]+")
-_SEPARATOR = re.compile(r"([.-])")
+# A port that the samples don't describe is judged by its name, so its stand-in must say the same.
+_BY_KIND = {
+    "a tap": "tap-anon{}",
+    "a veth": "veth-anon{}",
+    "an internal port": "br-anon{}",
+    "a representor": "enanon_{}",
+}
+_NOT_PUNCTUATION = re.compile(r"[^,(){}=]+")
+
+
+def is_common(name: str) -> bool:
+    """Whether it identifies nobody. To replace a word of the flow syntax would also break the flows that use it."""
+    return name in listed("flows") or WELL_KNOWN.fullmatch(name) is not None
 
 
 class Names:
-    def __init__(self, names: Iterable[str], fixed: dict[str, str]) -> None:
-        """`fixed` holds the stand-ins that the caller has chosen itself."""
-        self._stand_ins = dict(fixed)
-        for name in names:
-            if name.strip(".- ") and name not in self._stand_ins:
-                self._stand_ins[name] = self._choose(name)
-        odd = sorted((name for name in self._stand_ins if not _WORD.fullmatch(name)), key=len, reverse=True)
-        self._pattern = re.compile("|".join([*(rf"(?<!\w){re.escape(name)}(?!\w)" for name in odd), _WORD.pattern]))
-        self._most_pieces = max((len(_SEPARATOR.split(name)) for name in self._stand_ins), default=1)
+    def __init__(self) -> None:
+        self._stand_ins: dict[str, str] = {}
+        self._ports = Ports(None)
+        self.chosen: set[str] = set()  # replaced wherever they stand, even if they are made of known words
 
-    def _choose(self, name: str) -> str:
-        if _WELL_KNOWN.fullmatch(name) or _SYNTAX.fullmatch(name):
-            return name
-        kind = _KIND.match(name)
-        return f"{kind[0] + '-' if kind else ''}anon{len(self._stand_ins)}"
+    def choose(self, name: str) -> None:
+        """A comma or a bracket in a port's name changes how its flows are parsed, so the stand-in has it too."""
+        if name not in self.chosen:
+            self.chosen.add(name)
+            self._stand_ins[name] = _NOT_PUNCTUATION.sub(self.stand_in(name), name)
 
-    def replace(self, text: str) -> str:
-        return self._pattern.sub(self._word, text)
-
-    def _word(self, found: re.Match[str]) -> str:
-        word = found[0]
-        if word in self._stand_ins or ("." not in word and "-" not in word):
-            return self._stand_ins.get(word, word)
-        # A name can be part of a longer word, as in "acme.mgmt" or at the end of a sentence. The longest wins.
-        pieces, start, replaced = _SEPARATOR.split(word), 0, []
-        while start < len(pieces):
-            ends = range(min(start + self._most_pieces, len(pieces)), start, -1)
-            end = next((end for end in ends if "".join(pieces[start:end]) in self._stand_ins), start + 1)
-            run = "".join(pieces[start:end])
-            replaced.append(self._stand_ins.get(run, run))
-            start = end
-        return "".join(replaced)
+    def stand_in(self, name: str) -> str:
+        if name not in self._stand_ins:
+            form = "patch-anon{}" if name.startswith("patch") else _BY_KIND.get(self._ports[name].what, "anon{}")
+            self._stand_ins[name] = form.format(len(self._stand_ins))
+        return self._stand_ins[name]

@@ -1,12 +1,10 @@
-"""Writing, reading and redacting support bundles."""
+"""Writing and reading support bundles."""
 
 import gzip
 import json
 import re
 import sys
 import tarfile
-from dataclasses import replace
-from ipaddress import ip_address, ip_interface, ip_network
 from pathlib import Path
 
 import msgspec
@@ -18,18 +16,13 @@ from agent.cli import run
 from agent.console.exits import Exit, Failure
 from agent.reports import check, doctor
 from agent.reports.bundle import explain_bundle, judge
-from offload_checks.bundle import BundleError, archive, gather, is_bundle, redaction
-from offload_checks.bundle.addresses import Addresses
+from offload_checks.bundle import BundleError, archive, gather, is_bundle
 from offload_checks.bundle.contents import Bundle, Manifest, Samples, encode, read
-from offload_checks.bundle.names import Names
-from offload_checks.bundle.redaction import redact, without_secrets
+from offload_checks.bundle.redaction import without_secrets
 from offload_checks.collect import commands
 from offload_checks.collect.commands import Command, Output
-from store.config import parse
 from tests.unit import doctor_hosts as make
 
-KEY = b"a fixed key"
-ADDRESSES = Addresses(KEY)
 CONFIG = """
 # Racked by Zebulon.
 [[bridge]]
@@ -54,10 +47,6 @@ TEXTS = {
     "dmesg.txt": "[0.0] Command line: root=/dev/zebulon intel_iommu=on\n[1.0] audit: vm=zebulon\n"
     "[2.0] mlx5_core 0000:03:00.0 oldname: renamed from eth0\n",
 }
-ORIGINALS = (
-    *("acme", "payroll", "frankfurt", "hv7", "zebulon", "unbuilt", "wombat", "quince", "br-gone", "oldname"),
-    *("198.51.100.", "10.20.30.", "2001:db8", "c6336401", "aa:bb:0", "aabb0", "e6:d5", "e6d5", "fee6:d5c4", "c4d5e6"),
-)
 
 
 def faulty_bundle():
@@ -158,76 +147,6 @@ def test_damaged_bytes_never_crash_the_reader(data, position, inserted, removed)
         assert "bundle" in str(error)
     else:
         assert judge(bundle)[1].checks
-
-
-def test_no_original_survives_redaction_and_the_verdicts_do(capsys):
-    redacted = redact(BUNDLE, parse(CONFIG), KEY)
-    before, after = (gzip.decompress(data).decode().lower() for data in (DATA, encode(redacted)))
-    assert [original for original in ORIGINALS if original not in before] == []
-    assert [original for original in ORIGINALS if original in after] == []
-    assert ids(explained(encode(redacted), capsys)[1]) == ids(explained(DATA, capsys)[1])
-    assert redacted.manifest.left_out == ("config.toml", "ovs/openflow.txt")
-    kernel = BUNDLE.samples.after.host.kernel
-    assert redacted.samples.after.host.kernel == replace(kernel, command_line="intel_iommu=on")
-    assert "failed to offload flow: Invalid argument: anon" in redacted.texts["ovs/ovs-vswitchd.log"]
-
-
-def test_a_stand_in_is_the_same_in_every_member():
-    redacted = redact(BUNDLE, parse(CONFIG), KEY)
-    sample = redacted.samples.after
-    tap = sample.flows[2].actions
-    assert re.fullmatch(r"tap-anon\d+", tap)
-    assert tap in sample.host.inventory.link.keys() & sample.host.switch.interface.keys() & sample.host.qdiscs.keys()
-    assert f"in_port({tap})" in redacted.texts["ovs/dump-flows.txt"]
-    assert f"tc -s filter show dev {tap} ingress" in redacted.manifest.failures
-    [address], [peer] = sample.host.inventory.link["p0"].addresses, sample.host.routes
-    assert ip_address(peer) in ip_interface(address).network
-    assert f"dst={peer}," in sample.flows[0].actions
-    assert address in redacted.texts["config.json"]
-
-
-def test_redaction_that_would_change_a_verdict_is_refused(monkeypatch):
-    monkeypatch.setattr(redaction, "_VOCABULARY_FIELD", re.compile("nothing"))
-    after = make.ports(BUNDLE.samples.after, make.port("switchdev"))
-    bundle = replace(BUNDLE, samples=Samples(None, after))
-    with pytest.raises(BundleError, match="would change the verdicts"):
-        redact(bundle, None, KEY)
-    monkeypatch.undo()
-    assert redact(bundle, None, KEY).samples.after.host.inventory.nics[0].switchdev
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "eth(src=00:00:00:00:00:00/00:00:00:00:00:00,dst=01:00:00:00:00:00/01:00:00:00:00:00)",
-        "ff:ff:ff:ff:ff:ff 01:80:c2:00:00:02 01:00:5e:00:00:12 33:33:00:00:00:01",
-        "0.0.0.0/0.0.0.0 127.0.0.1/8 224.0.0.18 255.255.255.255 224.0.0.0/240.0.0.0",
-        "::/:: ::1/128 ff02::1 fe80::/64 ff00::/8",
-        "0000:03:00.1 12:34:56.789Z ufid:083e60e8-05d7 used:1.360s 3.5.0 parent ffff:fff1",
-    ],
-)
-def test_what_diagnosis_needs_is_kept(text):
-    assert ADDRESSES.replace(text) == text
-
-
-@given(st.ip_addresses(), st.integers(0, 255), st.sampled_from(["{}", "dst={},", "peer:{}: lost", "[{}]:80", "to {}."]))
-def test_addresses_keep_their_kind_and_their_subnet(address, last, frame):
-    other = type(address)(int(address) & ~0xFF | last)
-    left, right = frame.split("{}")
-    one, two = (
-        ip_address(ADDRESSES.replace(frame.format(each)).removeprefix(left).removesuffix(right))
-        for each in (address, other)
-    )
-    assert (one.is_multicast, one.is_loopback) == (address.is_multicast, address.is_loopback)
-    assert (one == two) == (address == other)
-    assert two in ip_network((one, one.max_prefixlen - 8), strict=False)
-    assert one != address or address.is_multicast or not address.is_global
-
-
-def test_names_are_replaced_as_whole_words():
-    names = Names(["acme", "acme-db", "br-int", "br", "drop", "café #1", "enp3s0f0np0.5"], {})
-    text = "acme-db acme.mgmt acmes br-int drop (café #1) enp3s0f0np0.5"
-    assert names.replace(text) == "anon1 anon0.mgmt acmes br-int drop (anon5) enp3s0f0np0.5"
 
 
 def test_an_ipsec_key_is_in_no_bundle():

@@ -19,7 +19,7 @@ FIRMWARE = "firmware.txt"
 _PROGRAM = "mstconfig"
 _HEADER = re.compile(r"^Configurations:(.*Next Boot)", re.M)
 _COLUMN = re.compile("Default|Current|Next Boot")
-_ROW = re.compile(r"^[* ](?:RO)? +([A-Z][A-Z0-9_\[\]]*) +(.*)", re.M)
+_ROW = re.compile(r"^[* ](?:RO)? +([A-Z][A-Z0-9_]*) +(.*)", re.M)
 # A value that fills its column runs into the next, as in "DEVICE_DEFAULT(0)True(1)".
 _VALUE = re.compile(r"[^\s()]*\((\d{1,10})\)|(\d{1,10})(?!\S)|\S+")
 _ERROR = re.compile(r"^-E- *(.*)", re.M)
