@@ -20,7 +20,7 @@ from agent.options.shared import Number, config_option, json_option, number_opti
 if TYPE_CHECKING:
     from offload_checks.analysis.acceptance import Policy
     from offload_checks.analysis.assessment import Report
-    from ovs_flows.chassis import Access
+    from offload_checks.origins.tracer import Tracer
 
 _PLAIN_HEIGHT = 60
 
@@ -38,11 +38,12 @@ def command(interval: float, count: int | None, as_json: bool, floor: float | No
     """
     from agent.reports.check import exit_status, report_json
     from agent.reports.top import screen
+    from offload_checks.origins.tracer import PATIENCE, Tracer
     from ovs_flows.chassis import DISCOVER
 
     policy = chosen_policy(config_path, floor)
     require_root("top")
-    reports = _reports(policy, DISCOVER)
+    reports = _reports(policy, Tracer(DISCOVER, None if count else PATIENCE))
     report = next(reports)
     if sys.stdout.isatty() and not as_json and count is None and os.environ.get("TERM") != "dumb":
         _watch(reports, interval)
@@ -59,12 +60,11 @@ def command(interval: float, count: int | None, as_json: bool, floor: float | No
     return exit_status(report)
 
 
-def _reports(policy: "Policy", access: "Access") -> Iterator["Report"]:
+def _reports(policy: "Policy", tracer: "Tracer") -> Iterator["Report"]:
     from offload_checks.analysis.assessment import assess
     from offload_checks.collect.scan import take_sample
-    from offload_checks.origins.tracer import Tracer
 
-    sample, tracer = None, Tracer(access)
+    sample = None
     while True:
         before, sample = sample, take_sample(sample)
         yield tracer.blamed(assess(before, sample, policy))

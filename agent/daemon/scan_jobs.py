@@ -21,7 +21,7 @@ from offload_checks.collect.scan import take_sample
 from offload_checks.doctor import examine
 from offload_checks.model.host import HostState
 from offload_checks.model.sample import Counters, Sample, Source
-from offload_checks.origins.tracer import Tracer
+from offload_checks.origins.tracer import PATIENCE, Tracer
 from ovs_flows.chassis import DISCOVER
 from ovs_flows.database import read_switch
 from ovs_flows.errors import OvsError
@@ -92,7 +92,7 @@ class Scanner:
         self._pacer = Pacer(time.monotonic(), time.process_time())
         self._failures = Conditions(logger)
         self._fallbacks, self._culprits = FallbackLog(), CulpritLog()
-        self._tracer = Tracer(DISCOVER)
+        self._tracer = Tracer(DISCOVER, PATIENCE)
 
     def __call__(self) -> float:
         began, cpu_before = time.monotonic(), time.thread_time()
