@@ -16,8 +16,10 @@ from ovs_flows.errors import OvsError, OvsUnavailable
 from ovs_flows.rpc import Connection
 
 Condition = tuple[str, str, Any]
+Guesses = Sequence[Sequence[Condition]]
 
 _DEFAULT_PORT = 6640
+_MOST_GUESSES = 30  # each is a pass over the table
 _REMOTE = re.compile(r"(tcp|ssl):(?:\[([^\]\s]+)\]|([^:\[\]\s]+))(?::([0-9]{1,5}))?")
 
 
@@ -168,12 +170,21 @@ class Database:
         queries = (Query(table, columns, [("_uuid", "==", ["uuid", uuid])]) for uuid in uuids)
         return [row for rows in self.select(queries) for row in rows]
 
-    def by_prefix(self, table: str, columns: Sequence[str], prefixes: Iterable[str], *where: Condition) -> list[Row]:
-        """The rows whose UUID starts with one of these groups of eight digits. OVSDB has no condition for that."""
-        if not (wanted := set(prefixes)):
-            return []
-        uuids = (row["_uuid"][1] for row in self.rows(table, ["_uuid"], *where))
-        return self.by_uuid(table, columns, [uuid for uuid in uuids if uuid[:8] in wanted])
+    def by_prefix(
+        self, table: str, columns: Sequence[str], prefixes: Iterable[str], *where: Condition, guesses: Guesses = ()
+    ) -> list[Row]:
+        """The rows whose UUID starts with one of these groups of eight digits.
+
+        OVSDB has no condition for that, so UUIDs must be listed, which takes a server a hundred times as long for each
+        row as to test a condition. So the rows that fit a guess are listed first, and all only if one is still missing.
+        """
+        missing, found = set(prefixes), set[str]()
+        for narrowings in (guesses if len(guesses) <= _MOST_GUESSES else (), [()]):
+            if missing:
+                listed = self.select(Query(table, ["_uuid"], [*where, *each]) for each in narrowings)
+                found |= {uuid for rows in listed for row in rows if (uuid := uuid_of(row))[:8] in missing}
+                missing -= {uuid[:8] for uuid in found}
+        return self.by_uuid(table, columns, sorted(found))
 
 
 def uuid_of(row: Row) -> str:

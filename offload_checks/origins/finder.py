@@ -29,6 +29,8 @@ _LONGEST_ACTIONS = 300
 _REMEMBERED_SECONDS, _RETRY_SECONDS = 600, 60
 # One fix covers all of the objects that have one of these settings, or helps only once it is applied to all.
 _TOGETHER = ("ovn-gateway-mtu-match", "ovn-acl-ct-translation", "ovn-nat-zones")
+# Most objects of their kind may have these, and few suffer from them, so a survey names them together.
+_COMMON = ("ovn-lb-hash", "ovn-stateless-nat")
 _WITHOUT_OBJECTS = (STALE, "ovn-drop-sample", "ovn-ct-inv")
 # The settings that can be behind each kind of failed conntrack lookup. Two of them leave no flow that matches +new.
 _LOOKUPS = {
@@ -87,7 +89,7 @@ class Finder:
                     suspects[setting].setdefault(ovn_rules.identity(setting, rule), rule)
         except OvsError as error:
             return Origins(gaps={"openflow": str(error)})
-        found = [origin for setting, rules in suspects.items() for origin in _split(setting, [*rules.values()])]
+        found = [each for name, rules in suspects.items() for each in _split(name, [*rules.values()], name in _COMMON)]
         databases = Databases(switch, self._access)
         found, _ = self._named(found, databases, ovn.name, ())
         localnets = databases.southbound(lambda south: _flooding_localnets(south, chassis.localnet_ports(ovn)))
@@ -147,7 +149,7 @@ def _by_setting(tables: Tables, lead: Lead) -> Iterator[tuple[str, Lead]]:
             for setting, guilty in _uncommitted(tables, rule):
                 rules[setting] += [guilty] if setting in _LOOKUPS[lead.feature.name] else []
         else:
-            groups = tables.hashing_groups(rule.bridge) if lead.feature.name == "hash" else {}
+            groups = tables.hashing_groups(rule.bridge, rule.groups) if lead.feature.name == "hash" else {}
             rules[ovn_rules.setting_of(lead.feature.name, rule, groups)].append(rule)
     yield from ((setting, replace(lead, rules=tuple(each))) for setting, each in rules.items() if each)
     if not lead.rules:

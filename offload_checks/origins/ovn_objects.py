@@ -19,7 +19,7 @@ from ovs_flows.chassis import Access
 from ovs_flows.database import Row, members
 from ovs_flows.errors import OvsError
 from ovs_flows.model import Switch
-from ovs_flows.remote import Database, Query, pairs, references, text_of, uuid_of
+from ovs_flows.remote import Condition, Database, Guesses, Query, pairs, references, text_of, uuid_of
 from ovs_flows.rules import Rule
 
 T = TypeVar("T")
@@ -48,6 +48,8 @@ _HINTED = (
 )
 _PORT = r'\b{} == "((?:[^"\\]|\\.)*)"'
 _ACL_MATCH = re.compile(r"(?:reg\d+\[[\d.]+\] == \d+ && )+\((.*)\)(?: && reg\d+\[[\d.]+\] == \d+)*", re.S)
+_BACKENDS = re.compile(r"backends=([^;)]+)")
+_FIRST_INGRESS_TABLE, _MOST_STAGES = 8, 33  # the first is the same in every release, and the schema allows the second
 _ROUTE_PREFIX = re.compile(r"ip[46]\.(?:dst|src) == ([0-9a-f:.]+/[0-9]+)")
 
 
@@ -58,6 +60,7 @@ class _Link:
     datapath: OvnObject | None = None
     objects: tuple[OvnObject, ...] = ()
     match: str = ""
+    backends: str = ""
 
 
 class Databases:
@@ -145,14 +148,38 @@ def _links(south: Database, suspects: Sequence[Suspect]) -> list[_Link]:
 
 def _logical_flows(south: Database, rules: Iterable[Rule]) -> defaultdict[tuple[str, int], list[Row]]:
     """A rule has its logical flow's priority, so only the UUIDs of the flows of that priority are listed."""
-    cookies = defaultdict(set)
+    by_priority = defaultdict(list)
     for rule in rules:
-        cookies[rule.priority].add(_cookie(rule))
+        by_priority[rule.priority].append(rule)
     found = defaultdict(list)
-    for priority, prefixes in cookies.items():
-        for row in south.by_prefix("Logical_Flow", _FLOW_COLUMNS, prefixes, ("priority", "==", priority)):
+    for priority, alike in by_priority.items():
+        where = "priority", "==", priority
+        guesses = _flow_guesses(south, alike, where)
+        for row in south.by_prefix("Logical_Flow", _FLOW_COLUMNS, map(_cookie, alike), where, guesses=guesses):
             found[uuid_of(row)[:8], priority].append(row)
     return found
+
+
+def _flow_guesses(south: Database, rules: Sequence[Rule], where: Condition) -> Guesses:
+    """All of a cloud's ACLs may have one priority. Few log, though, and a server sends equal rows only once."""
+    logs = {ovn_rules.logged_name(rule) for rule in rules if ovn_rules.logs(rule)}
+    starts = [f'log(name="{name}"' if name else "log(severity" for name in logs]
+    actions = (row["actions"] for row in south.rows("Logical_Flow", ["actions"], where)) if logs else ()
+    stages = {rule.table - _FIRST_INGRESS_TABLE for rule in rules if not ovn_rules.logs(rule)}
+    return [
+        *([("actions", "==", each)] for each in actions if any(start in each for start in starts)),
+        *([("pipeline", "==", "ingress"), ("table_id", "==", each)] for each in stages if 0 <= each < _MOST_STAGES),
+    ]
+
+
+def _vip_guess(rule: Rule, backends: str) -> list[Condition]:
+    address, port = ovn_rules.destination(rule).partition("=")[2], rule.value("tp_dst")
+    vip = address if port is None else f"[{address}]:{port}" if ":" in address else f"{address}:{port}"
+    return [("vips", "includes", ["map", [[vip, backends]]])]
+
+
+def _row_guess(each: OvnObject) -> Condition:
+    return ("match", "==", each.detail) if each.table in ("ACL", "QoS", POLICY) else ("name", "==", each.name)
 
 
 def _port_named(match: str, *sides: str) -> str:
@@ -179,7 +206,8 @@ def _link(setting: str, parent: OvnObject | None, flow: Row | None) -> _Link:
         found = OvnObject(table, hint, detail=own[1] if own else match)
     else:
         return replace(alone, match=match)
-    return _Link(parent, (replace(found, parent=parent),), match)
+    backends = _BACKENDS.search(flow["actions"])
+    return _Link(parent, (replace(found, parent=parent),), match, backends[1] if backends else "")
 
 
 def _with_bindings(
@@ -191,7 +219,8 @@ def _with_bindings(
     copies = south.select(Query("Port_Binding", ["external_ids"], [("logical_port", "==", name)]) for name in names)
     ports = {name: _owners(rows[0]) for name, rows in zip(names, copies, strict=True) if rows}
     hints = (each.uuid for each in objects if each.table == "Load_Balancer")
-    balancers = {uuid_of(row)[:8]: row for row in south.by_prefix("Load_Balancer", _COLUMNS, hints)}
+    vips = [_vip_guess(rule, link.backends) for (_, rule), link in zip(suspects, links, strict=True) if link.backends]
+    balancers = {uuid_of(row)[:8]: row for row in south.by_prefix("Load_Balancer", _COLUMNS, hints, guesses=vips)}
 
     def completed(each: OvnObject) -> OvnObject:
         if each.table == "Load_Balancer" and each.uuid in balancers:
@@ -234,8 +263,9 @@ def _completed(
         parents |= {uuid_of(row): described(table, row) for row in north.by_uuid(table, _COLUMNS, uuids)}
     hinted = defaultdict(list)
     for table in {each.table for each in objects}:
-        hints = (each.uuid for each in objects if each.table == table and len(each.uuid) == 8)
-        for row in north.by_prefix(table, _COLUMNS, hints):
+        sought = [each for each in objects if each.table == table and len(each.uuid) == 8]
+        guesses = [[guess] for guess in dict.fromkeys(map(_row_guess, sought))]
+        for row in north.by_prefix(table, _COLUMNS, (each.uuid for each in sought), guesses=guesses):
             hinted[table, uuid_of(row)[:8]].append(row)
     named = list({(each.table, each.name) for each in objects if each.table.endswith("_Port") and not each.uuid})
     queries = (Query(table, _COLUMNS, [("name", "==", name)]) for table, name in named)
@@ -269,7 +299,7 @@ def _sampled_acls(north: Database, points: Collection[int]) -> list[Row]:
     columns = (*_COLUMNS, "sample_new", "sample_est")
     both = north.select(Query("ACL", columns, [(column, "!=", nothing)]) for column in ("sample_est", "sample_new"))
     acls = list({uuid_of(row): row for rows in both for row in rows}.values())
-    seen = north.select(Query("Sample", ["_uuid"], [("metadata", "==", point)]) for point in points)
+    seen = north.select(Query("Sample", ["_uuid"], [("metadata", "==", point)]) for point in points if point)
     samples = {uuid_of(row) for rows in seen for row in rows}
     return [row for row in acls if samples & {*references(row, "sample_new"), *references(row, "sample_est")}] or acls
 

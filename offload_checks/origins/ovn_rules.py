@@ -36,6 +36,10 @@ def datapath_key(rule: Rule) -> int | None:
     return int(value, 16) if re.fullmatch("0x[0-9a-f]+", value) else None
 
 
+def logs(rule: Rule) -> bool:
+    return bool(_LOG.search(rule.actions))
+
+
 def logged_name(rule: Rule) -> str:
     """An ACL's name travels in its controller action."""
     found = _LOG.search(rule.actions)
@@ -66,7 +70,7 @@ def setting_of(feature: str, rule: Rule, groups: Mapping[int, str]) -> str:
             return "ovn-gateway-mtu"
         case "controller" if too_large:
             return "ovn-gateway-mtu"
-        case "controller" if _LOG.search(rule.actions):
+        case "controller" if logs(rule):
             return "ovn-acl-log"
         case "sample":
             return "ovn-acl-sample" if "resubmit" in rule.actions else "ovn-drop-sample"

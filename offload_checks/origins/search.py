@@ -15,6 +15,7 @@ from ovs_flows.model import Switch
 from ovs_flows.rules import Rule, Trace, group_ids, parse_rule, parse_trace
 
 _MOST_RULES = 20_000  # that are kept of one dump
+_MOST_GROUP_DUMPS = 10  # of one group each, before all are dumped at once
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Tables:
         self.switch = switch
         self._timeout, self._deadline = timeout, time.monotonic() + timeout
         self._dumps: dict[tuple[str, str, str], list[Rule]] = {}
-        self._groups: dict[str, dict[int, str]] = {}
+        self._groups: dict[tuple[str, ...], dict[int, str]] = {}
         self.overflowed = False
 
     def _left(self) -> float:
@@ -58,12 +59,17 @@ class Tables:
             self.overflowed |= len(self._dumps[key]) == _MOST_RULES
         return self._dumps[key]
 
-    def hashing_groups(self, bridge: str) -> dict[int, str]:
-        """The select groups that use dp_hash, which is the default."""
-        if bridge not in self._groups:
-            lines = filter(_uses_dp_hash, openflow.stream("dump-groups", bridge, timeout=self._left()))
-            self._groups[bridge] = {group_ids(line)[0]: line[:400] for line in lines}
-        return self._groups[bridge]
+    def hashing_groups(self, bridge: str, only: Sequence[int] | None = None) -> dict[int, str]:
+        """The select groups that use dp_hash, which is the default. A bridge can have one for each VIP of a cloud."""
+        if only is None or len(self._groups) > _MOST_GROUP_DUMPS:
+            return self._dump_groups(bridge)
+        return {group: line for group in only if (line := self._dump_groups(bridge, str(group)).get(group))}
+
+    def _dump_groups(self, *which: str) -> dict[int, str]:
+        if which not in self._groups:
+            lines = filter(_uses_dp_hash, openflow.stream("dump-groups", *which, timeout=self._left()))
+            self._groups[which] = {group_ids(line)[0]: line[:400] for line in lines}
+        return self._groups[which]
 
 
 def _uses_dp_hash(group: str) -> bool:
@@ -109,7 +115,7 @@ def _holders(tables: Tables, feature: Feature, bridges: Sequence[str], actions: 
 
 def _narrowed(tables: Tables, flow: Flow, feature: Feature, rules: Sequence[Rule]) -> list[Rule]:
     if feature.name == "hash":
-        return [rule for rule in rules if tables.hashing_groups(rule.bridge).keys() & rule.groups]
+        return [rule for rule in rules if tables.hashing_groups(rule.bridge, rule.groups).keys() & rule.groups]
     if feature.name == "controller" and (cookies := controller_cookies(flow)):
         return [rule for rule in rules if rule.cookie in cookies]
     return list(rules)

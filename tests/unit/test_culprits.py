@@ -3,6 +3,8 @@
 import contextlib
 import logging
 import shlex
+import threading
+import time
 from dataclasses import replace
 
 import pytest
@@ -202,6 +204,17 @@ def test_cookies_and_hints_that_collide_are_told_apart(chassis):
     assert culprits(chassis.check(on_cpu))[0]["objects"][0]["uuid"] == uuid(0xAC1)[1]
 
 
+def test_other_acls_of_the_same_priority_are_not_listed(chassis):
+    on_cpu = logged(chassis)
+    chassis.south.tables["Logical_Flow"][0]["actions"] = 'log(name="dns53", severity=info, verdict=allow); next;'
+    for number in range(0x100, 0x120):
+        chassis.row("ACL", number, match=f"tcp.dst == {number}")
+        chassis.rule(number, "table=51, priority=2002,metadata=0x1 actions=drop", "ls_out_acl_eval", hint=number)
+    assert culprits(chassis.check(on_cpu))[0]["objects"][0]["uuid"] == uuid(0xAC1)[1]
+    listed = [table for table, columns in chassis.south.rows_sent + chassis.north.rows_sent if columns == ["_uuid"]]
+    assert listed == ["Logical_Flow", "ACL"]
+
+
 def test_before_detrace_a_controller_actions_cookie_still_finds_its_rule(chassis):
     chassis.has_detrace = False
     chassis.logged_acl(cookie=0xE, acl=0xAC2, name="innocent")
@@ -353,6 +366,21 @@ def test_a_service_asks_the_databases_once_and_logs_each_culprit_once(chassis, c
         "culprit: `gateway_mtu` on router port lrpx of router r1",
         "culprit: The stale match on ct_state dnat",
     ]
+
+
+def test_a_slow_database_delays_no_report_and_its_answer_comes_in_a_later_one(chassis, monkeypatch):
+    monkeypatch.setattr("offload_checks.origins.tracer._SEARCH_PAUSE", 10**6)
+    report, answered = assess(*chassis.samples(logged(chassis))), threading.Event()
+    answer = chassis.south._answer
+    monkeypatch.setattr(chassis.south, "_answer", lambda **request: answered.wait() and answer(**request))
+    tracer = Tracer(Access(timeout=60), patience=0.01)
+    assert [tracer.blamed(report).culprits for _ in range(3)] == [[], [], []]
+    answered.set()
+    deadline = time.monotonic() + 30
+    while not (found := tracer.blamed(report).culprits) and time.monotonic() < deadline:
+        time.sleep(0.01)
+    assert [each.advice.subject for each in found] == ["`log` on ACL dns53 of switch net1"]
+    assert [request["method"] for request in chassis.south.requests].count("get_schema") == 1
 
 
 def test_stored_origins_give_the_same_report(chassis):

@@ -61,6 +61,16 @@ def test_only_the_wanted_rows_are_fetched_whole(serve):
     assert {request["method"] for request in server.requests} == {"get_schema", "transact"}
 
 
+@pytest.mark.parametrize(("guess", "listed"), [("acl3", 1), ("acl4", 1 + 8), ("none", 8)])
+def test_a_right_guess_spares_the_listing_and_a_wrong_one_loses_no_row(serve, guess, listed):
+    server = serve(SOUTH, ROWS)
+    with contextlib.closing(ovn.open_southbound(Switch(), Access(server.remote))) as database:
+        assert database.by_prefix("ACL", ["name"], ["00000003"], guesses=[[("name", "==", guess)]]) == [
+            {"name": "acl3"}
+        ]
+    assert server.rows_sent.count(("ACL", ["_uuid"])) == listed
+
+
 def test_what_an_older_schema_lacks_is_not_asked_for(serve):
     server = serve(SOUTH, ROWS)
     with contextlib.closing(ovn.open_southbound(Switch(), Access(server.remote))) as database:
