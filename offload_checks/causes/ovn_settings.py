@@ -7,6 +7,7 @@ PURGE = "`ovs-appctl revalidator/purge`"
 _THEN_PURGE = f" Then renew the flows, which keep their old match, with {PURGE} on this host."
 _VF_RATE = "Limit the VF in the NIC instead, with the max_tx_rate of `ip link set`."
 _COMMIT_ALL = {"Logical_Router": "set Logical_Router {} options:ct-commit-all=true"}
+_COMMIT_ALL_RISK = "That can break connections from outside to the own address of a VM behind the router's SNAT."
 _LIST_FLOWS = "`ovn-sbctl --no-leader-only list Logical_Flow {cookies}`"
 BY_HINT = f"{_LIST_FLOWS} shows its match, and a stage-hint that starts the object's UUID."
 _BY_PORT = f"{_LIST_FLOWS} names the port in its match: as outport, or else as inport."
@@ -62,7 +63,7 @@ SETTINGS = {
     "ovn-acl-sample": Setting(
         "sampling on {}",
         "tc has no form of the sample action.",
-        "Turn it off: {command}.",
+        "Turn it off: {command}." + _THEN_PURGE,
         {"ACL": "clear ACL {} sample_new sample_est"},
         owners={"Kubernetes": "In ovn-kubernetes, turn observability off."},
         lookup="`ovn-nbctl --no-leader-only find ACL 'sample_est!=[]'` lists the ACLs that sample.",
@@ -125,16 +126,16 @@ SETTINGS = {
     ),
     "ovn-snat-twice": Setting(
         "SNAT without `ct-commit-all` on {}",
-        "Replies pass the SNAT zone a second time, already translated, and the NIC has no entry for them in that form.",
-        "From OVN 25.03, set it: {command}. On an older OVN, use_common_zone=true in NB_Global's options does the "
-        "same, but breaks a router that also has a load balancer.",
+        "Replies pass the SNAT zone a second time, already translated, and a NIC that looks again finds no entry.",
+        f"If replies stay on the CPU, set it, from OVN 25.03: {{command}}. {_COMMIT_ALL_RISK} On an older OVN, "
+        "use_common_zone=true in NB_Global's options does the same, but breaks a router that also has a load balancer.",
         _COMMIT_ALL,
         lookup=_BY_DATAPATH,
     ),
     "ovn-router-uncommitted": Setting(
         "the lack of `ct-commit-all` on {}",
         "Connections that reach a load balancer's backend directly pass the DNAT zone, where nothing commits them.",
-        "From OVN 25.03, set it: {command}.",
+        f"From OVN 25.03, set it: {{command}}. {_COMMIT_ALL_RISK}",
         _COMMIT_ALL,
         lookup=_BY_DATAPATH,
         owners={"Kubernetes": "ovn-kubernetes found that option slow in shared gateway mode."},
@@ -148,7 +149,7 @@ SETTINGS = {
     "ovn-stateless-nat": Setting(
         "`stateless` on {}",
         "It rewrites addresses ahead of the ACLs' conntrack, which drivers before Linux 6.4 refuse.",
-        "Make it stateful: {command}.",
+        "If its flows stay on the CPU, make it stateful: {command}.",
         {"NAT": "remove NAT {} options stateless"},
         owners={"Neutron": "In Neutron, set stateless_nat_enabled to false."},
     ),
