@@ -18,6 +18,8 @@ _NEUTRON = {
     "neutron:network_name": "network",
     "neutron:project_id": "project",
 }
+# What the id in a name "neutron-ID" is of.
+_NAMED_BY_ID = {"Logical_Router": "router", "Logical_Switch": "network", "ACL": "network log"}
 # Each pair of keys gives a kind and a name.
 _KUBERNETES = (("k8s.ovn.org/owner-type", "k8s.ovn.org/name"), ("k8s.ovn.org/kind", "k8s.ovn.org/owner"))
 _NETWORK = "k8s.ovn.org/network"
@@ -37,8 +39,9 @@ def _neutron(each: OvnObject) -> Iterator[str]:
     if each.table == "Logical_Switch_Port" and "neutron:device_id" in ids:
         yield f"port {each.name}"
     yield from (f"{kind} {ids[key]}" for key, kind in _NEUTRON.items() if ids.get(key) and not _is_id(key, each))
-    if each.name.startswith("neutron-") and not ids.get("neutron:router_name") and not ids.get("neutron:network_name"):
-        yield f"{'router' if each.table == 'Logical_Router' else 'network'} {each.name.removeprefix('neutron-')}"
+    named = ids.get("neutron:router_name") or ids.get("neutron:network_name")
+    if each.name.startswith("neutron-") and each.table in _NAMED_BY_ID and not named:
+        yield f"{_NAMED_BY_ID[each.table]} {each.name.removeprefix('neutron-')}"
 
 
 def _is_id(key: str, each: OvnObject) -> bool:

@@ -403,6 +403,7 @@ def test_stored_origins_give_the_same_report(chassis):
         ),
         ("NAT", "", {"neutron:fip_id": "f-1"}, "Neutron floating IP f-1"),
         ("Logical_Router", "neutron-r-1", {}, "Neutron router r-1"),
+        ("ACL", "neutron-l-1", {}, "Neutron network log l-1"),
         ("Logical_Router", "r1", {}, "None"),
     ],
 )
