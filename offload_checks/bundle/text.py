@@ -15,7 +15,7 @@ _HEXADECIMAL = re.compile(r"[0-9a-f.]+", re.IGNORECASE)
 
 # An IPv4 address as one number has eight digits or more, or seven in hex.
 _SMALL_NUMBER = re.compile(
-    r"""\d{0,7} | 0x0*[0-9a-f]{1,6} | (?:0x)?[0f]+ | 4294967295
+    r"""\d{0,7} | 0x0*[0-9a-f]{1,6} | (?:0x)?[0f]+ | 429496729[45]
       | \d{1,7}(?:[mun]?s|sec|[kmg]?(?:b|bit|bps)|p|k|m|g)
       | (?:rx|tx|ch|if|x|cpu|dmar|handler|revalidator|urcu|pmd|key|lse|el|deb|fc|rc|dev|ubuntu)\d{1,4}""",
     re.VERBOSE,

@@ -25,10 +25,12 @@ from offload_checks.causes.diagnosis import diagnose
 from offload_checks.causes.messages import recognise
 from offload_checks.causes.table import CAUSES
 from offload_checks.dumps.saved import read_dump
+from offload_checks.model.host import Qdisc
 from offload_checks.origins.tracer import Tracer
 from ovs_flows.chassis import Access
-from ovs_flows.model import Interface, Port
+from ovs_flows.model import TUNNEL_TYPES, Interface, Port
 from store.config import Config, parse
+from switchdev.links import BOND_MODES
 from tests.unit import doctor_hosts as make
 from tests.unit import ovn_chassis, test_culprits
 from tests.unit.test_bundle import BUNDLE, CONFIG, DATA, explained, ids
@@ -193,10 +195,19 @@ def test_a_name_or_an_address_is_replaced_and_its_line_stays(member, text, expec
         ("ethtool.txt", "firmware-version: 16.35.2000 (MT_0000000080)\n     rx0_xdp_redirect: 98765432100"),
         ("devlink.txt", "pci/0000:03:00.0:\n  reporter fw_fatal\n    state error error 2 recover 1 grace_period 60000"),
         (DMESG, "[20000000.123456] mlx5_core 0000:03:00.0: SET_FLOW_TABLE_ENTRY(0x936) failed, syndrome (0x563e2f)"),
+        (DMESG, "mlx5_core 0000:01:00.0: Supported tc offload range - chains: 4294967294, prios: 4294967295"),
     ],
 )
 def test_counters_ids_and_masks_stay(member, text):
     assert redacted_text(member, text) == text
+
+
+def test_the_kinds_and_modes_that_a_host_can_have_stay():
+    kinds = ("ingress", "clsact", *BOND_MODES, *TUNNEL_TYPES)
+    sample = replace(
+        HEALTHY, host=replace(HEALTHY.host, qdiscs={f"eth{at}": Qdisc(kind) for at, kind in enumerate(kinds)})
+    )
+    assert redact(of(sample), None, KEY).samples.after.host.qdiscs == sample.host.qdiscs
 
 
 def test_a_lab_hosts_output_loses_no_word_but_its_names():
