@@ -24,7 +24,7 @@ _FAILED = re.compile(
 _PUT_FAILED = re.compile(r"\|dpif_offload[\w()]{0,40}\|\w{3,4}\|\S{1,40}: (failed to put\S{0,30} \(([\w ]{1,40})\))")
 _DRIVERS = frozenset({"nfp", "sfc", "cxgb4", "rvu_nicpf", "i40e", "mlxsw_spectrum", *filter(None, all_drivers())})
 DRIVER_NAME = re.compile(rf"\b({'|'.join(_DRIVERS)})(?::| [0-9a-f]{{4}}:)")  # as extack and dmesg give it
-_EXTACK = re.compile(r"(?:^|(?<=msg=)|(?<= - )|(?<=Error: ))(\w{1,20}): (?![0-9])(?=\S)")
+_EXTACK = re.compile(r"(?:^|(?<=msg=)|(?<= - )|(?<=Error: )|(?<=Warning: ))(\w{1,20}): (?![0-9])(?=\S)")
 # What a driver prints as it loads looks the same once dmesg's time is gone.
 _LOADING = re.compile(r"loading out-of-tree|module verification|unknown parameter|probe of|Copyright|\bDriver\b(?! su)")
 _ANSWER = re.compile(r"(?:^|\s)Error: ")

@@ -1,7 +1,7 @@
 """Takes off what pdsh, the journal, `cat -n` or `grep -n` put before each line of tc's output.
 
 A filter's first line shows where the prefix ends. The lines that follow are known by having the same one, apart from
-its times and line numbers.
+its times, line numbers and process ids.
 """
 
 import re
@@ -16,7 +16,8 @@ _VARYING = re.compile(
     r"(?![0-9]+(?:\.[0-9]+){3})(?:[-+0-9:.,/TZ|()\[\] ]|Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec"
     r"|Mon|Tue|Wed|Thu|Fri|Sat|Sun|[AP]M)*"
 )
-_GREP_MARK = re.compile(r"(?:[:-][0-9]+)?[:-]$")  # a colon on a line that matched, and a dash on those around it
+# grep puts a colon on a line that matched and a dash on those around it. `logger` has a new pid for each line.
+_LAST_NUMBER = re.compile(r"(?:[:-][0-9]+|\[[0-9]+\])?[:-]$")
 _GLUED = re.compile(r"(?<=[:|+\]-])(?=filter\s)")
 _JSON_OPENING = re.compile(r"(?<=[\s:])\[ ?\{?$")
 _LONGEST = 200
@@ -30,7 +31,7 @@ def _fields(line: str) -> Iterator[tuple[Speaker, int]]:
     speaker: Speaker = ()
     end = 0
     while len(speaker) < _MOST_FIELDS and (found := _FIELD.match(line, end, _LONGEST + 1)):
-        speaker += ("" if _VARYING.fullmatch(found[1]) else _GREP_MARK.sub("", found[1]),)
+        speaker += ("" if _VARYING.fullmatch(found[1]) else _LAST_NUMBER.sub("", found[1]),)
         yield speaker, (end := found.end())
 
 

@@ -120,6 +120,7 @@ PREFIXES = {
     "pdsh": lambda _: "compute-07.example: ",
     "pdsh by address": lambda _: "192.0.2.7: ",
     "journal": lambda at: f"Mar  3 10:{at // 60:02}:{at % 60:02} hv1 collect.sh[812]: ",
+    "logger": lambda at: f"Mar  3 10:00:00 hv1 root[{at * 100}]: ",
     "iso time": lambda at: f"2026-03-03T10:00:00.{at:07}Z ",
     "dmesg time": lambda at: f"[{at * 100:5}.250000] ",
     "cat -n": lambda at: f"{at:6}\t",
