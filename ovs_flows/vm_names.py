@@ -12,3 +12,11 @@ def vms_by_port(switch: Switch | None) -> dict[str, str]:
         if vm := next(filter(None, map(interface.external_ids.get, _VM_KEYS)), None):
             vms[name] = vm
     return vms
+
+
+def ports_of_vm(switch: Switch | None, vm: str) -> set[str]:
+    """By its name or its UUID. A port that has only one of these is found through another that has both."""
+    interfaces = switch.interface if switch else {}
+    names = {port: set(map(each.external_ids.get, _VM_KEYS)) - {None, ""} for port, (*_, each) in interfaces.items()}
+    aliases = set().union(*(each for each in names.values() if vm in each or vm.lower() in each))
+    return {port for port, each in names.items() if each & aliases}

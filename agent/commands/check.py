@@ -1,13 +1,18 @@
 """`inhw check`: where flows run, and why."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from agent.console.exits import Exit, require_root
 from agent.console.terminal import complain, show, show_json
 from agent.options.policy import chosen_policy, floor_option
+from agent.options.selection import selection_options
 from agent.options.shared import Number, config_option, json_option, number_option
+
+if TYPE_CHECKING:
+    from offload_checks.analysis.selection import Selection
 
 _SECONDS = Number(0, 3600)
 
@@ -26,8 +31,15 @@ _SECONDS = Number(0, 3600)
     help="For this long, collect the driver's reasons for refusing new flows; also name the OpenFlow rules.",
 )
 @floor_option
+@selection_options
 def command(
-    config_path: Path | None, as_json: bool, show_all: bool, interval: float, trace: float | None, floor: float | None
+    config_path: Path | None,
+    as_json: bool,
+    show_all: bool,
+    interval: float,
+    trace: float | None,
+    floor: float | None,
+    selection: "Selection | None",
 ) -> Exit:
     """Show the offload ratio, and the flows that run on the CPU with their causes.
 
@@ -41,7 +53,7 @@ def command(
         raise click.UsageError("--floor is a rate, and --interval 0 gives none. Leave out one of them.")
     policy = chosen_policy(config_path, floor)
     require_root("check")
-    report = watch(interval, trace, aggregate=not show_all, policy=policy)
+    report = watch(interval, trace, aggregate=not show_all, policy=policy, selection=selection)
     if as_json:
         show_json(report_json(report, show_all))
     else:

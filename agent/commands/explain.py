@@ -2,11 +2,16 @@
 
 import sys
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from agent.console.exits import Exit, Failure
+from agent.options.selection import selection_options
 from agent.options.shared import json_option
+
+if TYPE_CHECKING:
+    from offload_checks.analysis.selection import Selection
 
 _STANDARD_INPUT = "-"
 
@@ -47,8 +52,11 @@ def _read(path: str) -> bytes:
     metavar="VERSION",
     help="The Open vSwitch release that made the dump.  [default: the one that the text names]",
 )
+@selection_options
 @click.option("--config", type=click.Path(path_type=Path, readable=False), hidden=True, expose_value=False)
-def command(paths: tuple[str, ...], as_json: bool, show_all: bool, ovs_version: str | None) -> Exit:
+def command(
+    paths: tuple[str, ...], as_json: bool, show_all: bool, ovs_version: str | None, selection: "Selection | None"
+) -> Exit:
     """Say why flows are on the CPU, from saved dumps or a bundle.
 
     Reads `ovs-appctl dpctl/dump-flows -m` and `tc -s filter show` (text or JSON) as people paste them, with
@@ -68,10 +76,10 @@ def command(paths: tuple[str, ...], as_json: bool, show_all: bool, ovs_version: 
                 raise Failure(Exit.USAGE, f"{_name(path)} is a bundle, which stands alone. Give it as the only file.")
             from agent.reports.bundle import explain_bundle
 
-            return explain_bundle(data, _name(path), as_json)
+            return explain_bundle(data, _name(path), as_json, selection)
         try:
             dumps[_name(path)] = read_dump(data, recognise)
         except BadDump as error:
             raise Failure(Exit.USAGE, f"{_name(path)}: {error}") from error
         del data
-    return explain_dumps(dumps, ovs_version, as_json, show_all)
+    return explain_dumps(dumps, ovs_version, as_json, show_all, selection)

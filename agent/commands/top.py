@@ -15,11 +15,13 @@ from agent.console.exits import Exit, require_root
 from agent.console.streams import output_error
 from agent.console.terminal import show, show_json, width_of
 from agent.options.policy import chosen_policy, floor_option
+from agent.options.selection import selection_options
 from agent.options.shared import Number, config_option, json_option, number_option
 
 if TYPE_CHECKING:
     from offload_checks.analysis.acceptance import Policy
     from offload_checks.analysis.assessment import Report
+    from offload_checks.analysis.selection import Selection
     from offload_checks.origins.tracer import Tracer
 
 _PLAIN_HEIGHT = 60
@@ -30,8 +32,16 @@ _PLAIN_HEIGHT = 60
 @click.option("--count", type=click.IntRange(1), metavar="N", help="Stop after N frames, with check's exit status.")
 @json_option
 @floor_option
+@selection_options
 @config_option
-def command(interval: float, count: int | None, as_json: bool, floor: float | None, config_path: Path | None) -> Exit:
+def command(
+    interval: float,
+    count: int | None,
+    as_json: bool,
+    floor: float | None,
+    config_path: Path | None,
+    selection: "Selection | None",
+) -> Exit:
     """Watch the offload ratio by port and VM, and the busiest software flows.
 
     Press q to quit. When the output is not a terminal, frames follow one another; with --json, one a line.
@@ -43,7 +53,7 @@ def command(interval: float, count: int | None, as_json: bool, floor: float | No
 
     policy = chosen_policy(config_path, floor)
     require_root("top")
-    reports = _reports(policy, Tracer(DISCOVER, None if count else PATIENCE))
+    reports = _reports(policy, Tracer(DISCOVER, None if count else PATIENCE), selection)
     report = next(reports)
     if sys.stdout.isatty() and not as_json and count is None and os.environ.get("TERM") != "dumb":
         _watch(reports, interval)
@@ -60,14 +70,15 @@ def command(interval: float, count: int | None, as_json: bool, floor: float | No
     return exit_status(report)
 
 
-def _reports(policy: "Policy", tracer: "Tracer") -> Iterator["Report"]:
+def _reports(policy: "Policy", tracer: "Tracer", selection: "Selection | None") -> Iterator["Report"]:
     from offload_checks.analysis.assessment import assess
-    from offload_checks.collect.scan import take_sample
+    from offload_checks.analysis.selection import narrow
+    from offload_checks.check import sampler
 
-    sample = None
+    sample, take_sample = None, sampler(selection)
     while True:
         before, sample = sample, take_sample(sample)
-        yield tracer.blamed(assess(before, sample, policy))
+        yield narrow(tracer.blamed(assess(before, sample, policy)), selection, strict=before is None)
 
 
 def _watch(reports: Iterator["Report"], interval: float) -> None:

@@ -8,6 +8,7 @@ from agent.console.layout import plain
 from agent.console.terminal import show, show_json
 from agent.reports import check, doctor
 from offload_checks.analysis.assessment import Report, assess
+from offload_checks.analysis.selection import Narrowed, Selection, narrow
 from offload_checks.bundle import BundleError
 from offload_checks.bundle.archive import damaged
 from offload_checks.bundle.contents import Bundle, read
@@ -39,18 +40,22 @@ def with_report(bundle: Bundle) -> Bundle:
     return replace(bundle, texts={"report.txt": report} | bundle.texts)
 
 
-def explain_bundle(data: bytes, name: str, as_json: bool) -> Exit:
+def explain_bundle(data: bytes, name: str, as_json: bool, selection: Selection | None = None) -> Exit:
     try:
         with bounded_for(data):
-            return _explain(read(data), as_json)
+            return _explain(read(data), as_json, selection)
     except BundleError as error:
         raise Failure(Exit.USAGE, plain(f"{name}: {error}")) from error
     except OverflowError as error:
         raise Failure(Exit.USAGE, plain(f"{name}: {damaged(f'a number is out of range: {error}')}")) from error
 
 
-def _explain(bundle: Bundle, as_json: bool) -> Exit:
-    report, examination = judge(bundle)
+def _explain(bundle: Bundle, as_json: bool, selection: Selection | None) -> Exit:
+    whole, examination = judge(bundle)
+    report = narrow(whole, selection)
+    if isinstance(report, Narrowed):
+        findings = tuple(each for each in examination.findings if each.subject not in report.unrelated)
+        examination = replace(examination, findings=findings)
     if as_json:
         show_json(
             check.report_json(report, show_all=True)

@@ -8,8 +8,10 @@ from typing import Any
 from agent.console.exits import Exit
 from agent.console.layout import paragraphs, table
 from agent.reports.culprits import culprit_lines, culprits_json
+from agent.reports.pipelines import ELSEWHERE, pipeline_lines, pipelines_json, selection_json, selection_lines
 from offload_checks.analysis.accounting import HOST_ROLES, Paths, PortTraffic
 from offload_checks.analysis.assessment import Report
+from offload_checks.analysis.selection import Narrowed, chosen_of
 from offload_checks.analysis.summary import by_place, cause_lines, flow_json, group_json, groups, ranked, summarize
 from offload_checks.analysis.vm_traffic import VmTraffic, by_vm
 from offload_checks.model.flows import Verdict
@@ -73,8 +75,12 @@ def report_json(report: Report, show_all: bool) -> dict[str, Any]:
         "accepted_findings": [asdict(notice) | {"accepted": reason} for notice, reason in report.accepted.items()],
         "causes": [group_json(group) for group in groups(report.verdicts)],
         "flows": [_flow_json(report, owners, verdict) for verdict in _listed(report.verdicts, show_all)],
+        "pipelines": pipelines_json(report.verdicts, chosen_of(report), show_all),
         "sources": sources,
     }
+    if isinstance(report, Narrowed):
+        whole = report.whole
+        document["selection"] = selection_json(report.selection, report.chosen, whole.verdicts, whole.has_finding)
     document |= culprits_json(report)
     if sample.messages is not None:
         document["trace"] = [{"message": message, "count": count} for message, count in sample.messages.items()]
@@ -84,12 +90,14 @@ def report_json(report: Report, show_all: bool) -> dict[str, Any]:
 def report_lines(report: Report, show_all: bool) -> list[str]:
     owners = _Owners(report.sample.host)
     sections = paragraphs(
+        narrowing_lines(report),
         _headline(report),
         culprit_lines(report, show_all),
         _port_lines(report, owners, show_all),
         _outbound_lines(report, owners, show_all),
         _notice_lines(report),
         cause_lines(report.verdicts, None if show_all else _PER_CAUSE, owners.label),
+        pipeline_lines(report.verdicts, chosen_of(report), show_all, owners.label),
         _healthy_lines(report, owners) if show_all else [],
         _trace_lines(report),
         [_conclusion(report)],
@@ -159,6 +167,15 @@ def _amount(report: Report, packets: float) -> str:
     return f"{rate:,.1f}" if report.seconds and 0 < rate < 10 else f"{rate:,.0f}"
 
 
+def narrowing_lines(report: Report) -> Iterator[str]:
+    if isinstance(report, Narrowed):
+        yield from selection_lines(report.selection, report.chosen, report.whole.verdicts)
+        if not report.measured:
+            yield "The offload ratio is that of the whole host."
+        elif report.selection.match:
+            yield f"The offload ratio is that of all traffic from and to {', '.join(report.measured)}."
+
+
 def _headline(report: Report) -> Iterator[str]:
     packets = report.packets
     period = "since the ports were created" if report.seconds is None else f"over {report.seconds:.1f} s"
@@ -168,7 +185,8 @@ def _headline(report: Report) -> Iterator[str]:
         unit = "packets" if report.seconds is None else "packets/s"
         yield f"Offload ratio: {percent(packets)} of {_amount(report, packets.total)} {unit}, {period}"
     else:
-        yield f"Offload ratio: none, as no VF or tap sent a packet {period}"
+        chosen = isinstance(report, Narrowed) and report.measured
+        yield f"Offload ratio: none, as {'no packet passed' if chosen else 'no VF or tap sent a packet'} {period}"
     flows = by_place(report.verdicts)
     partial = " (incomplete)" if {"tc", "datapath_flows"} & report.failures.keys() else ""
     yield f"Flows{partial}: {flows['hardware']:,} in hardware, {flows['software']:,} in software"
@@ -233,4 +251,9 @@ def _trace_lines(report: Report) -> Iterator[str]:
 def _conclusion(report: Report) -> str:
     if report.failures:
         return f"Incomplete: could not read {', '.join(report.failures)}."
-    return "Some traffic is not offloaded, or cannot be." if report.has_finding else "No finding."
+    if report.has_finding:
+        return "Some traffic is not offloaded, or cannot be."
+    if not isinstance(report, Narrowed):
+        return "No finding."
+    idle = [] if report.verdicts else ["No flow carries this traffic now, so check again while it runs."]
+    return " ".join(["No finding.", *idle, *[ELSEWHERE] * report.whole.has_finding])

@@ -6,6 +6,7 @@ from typing import Any
 
 from offload_checks.analysis.assessment import Report
 from offload_checks.analysis.blame import Culprit, headline
+from offload_checks.analysis.selection import whole_of
 from offload_checks.model.origins import STALE
 from offload_checks.model.owners import owner_of
 
@@ -14,7 +15,7 @@ _SOURCES = {"openflow": "the OpenFlow rules", "southbound": "OVN's southbound da
 
 
 def headlines(report: Report) -> list[str]:
-    return [headline(each, report.ports, report.seconds) for each in report.culprits]
+    return [headline(each, whole_of(report).ports, report.seconds) for each in report.culprits]
 
 
 def culprit_lines(report: Report, show_all: bool) -> Iterator[str]:
@@ -60,7 +61,7 @@ def _culprit_json(report: Report, culprit: Culprit) -> dict[str, Any]:
         "stale": origin.setting == STALE,
         "flows": culprit.flows,
         "software_rate": None if report.seconds is None else culprit.load,
-        "share": culprit.share(report.ports, report.seconds),
+        "share": culprit.share(whole_of(report).ports, report.seconds),
         "objects": [asdict(each) | {"owner": (owner := owner_of(each)) and str(owner)} for each in origin.objects],
         "rules": [asdict(rule) | {"cookie": f"{rule.cookie:#x}", "hit": origin.hit} for rule in origin.rules],
         "more": origin.more,

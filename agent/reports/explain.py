@@ -12,6 +12,9 @@ import msgspec
 from agent.console.exits import Exit, Failure
 from agent.console.layout import paragraphs, table
 from agent.console.terminal import show
+from agent.reports.pipelines import ELSEWHERE, pipeline_lines, pipelines_json, selection_json, selection_lines
+from offload_checks.analysis.pipelines import Chosen, choose
+from offload_checks.analysis.selection import Selection, saved_devices
 from offload_checks.analysis.summary import (
     cause_json,
     cause_lines,
@@ -26,10 +29,12 @@ from offload_checks.analysis.summary import (
 from offload_checks.causes.diagnosis import diagnose
 from offload_checks.causes.host_rules import policer_ends_lookup
 from offload_checks.causes.messages import Message, recognise
+from offload_checks.causes.ports import Ports, may_be_one_port
 from offload_checks.causes.table import CAUSES
 from offload_checks.causes.weighing import Weight, weigh
-from offload_checks.dumps.saved import Dump, combine, common_version, policers_ahead
+from offload_checks.dumps.saved import Dump, combine, common_version, port_names
 from offload_checks.model.flows import Cause, Verdict
+from offload_checks.model.policer import Policer, ahead_of_flower
 from offload_checks.model.shape import brief_match
 
 _PER_CAUSE = 5
@@ -50,11 +55,21 @@ Take a dump as root while traffic runs, since OVS removes a flow after 10 idle s
 
 @dataclass(frozen=True)
 class _Explanation:
+    NO_FLOWS = "No flow shows which traffic this concerns. Add `ovs-appctl dpctl/dump-flows -m`."
+
     dumps: dict[str, Dump]
     version: str | None
     verdicts: list[Verdict]
     messages: list[Message]
-    port_causes: list[Cause]
+    policers: list[Policer]
+
+    @cached_property
+    def port_causes(self) -> list[Cause]:
+        return [clue.cause() for policer in self.policers for clue in policer_ends_lookup(policer)]
+
+    @property
+    def chosen(self) -> Chosen | None:
+        return None
 
     @cached_property
     def skipped(self) -> int:
@@ -98,7 +113,7 @@ class _Explanation:
         if self.filtered_by:
             doubts.append(f"The dump was filtered ({', '.join(self.filtered_by)}), so the host may hold other flows.")
         if not self.verdicts:
-            doubts.append("No flow shows which traffic this concerns. Add `ovs-appctl dpctl/dump-flows -m`.")
+            doubts.append(self.NO_FLOWS)
         elif not any(dump.datapath_flows for dump in self.dumps.values()):
             doubts.append("tc does not show flows that OVS kept out of it. Add `ovs-appctl dpctl/dump-flows -m`.")
         if "outdated" in self.weights.values():
@@ -113,18 +128,62 @@ class _Explanation:
         return "inconclusive" if self.doubts else "fine"
 
 
-def explain_dumps(dumps: dict[str, Dump], ovs_version: str | None, as_json: bool, show_all: bool) -> Exit:
+@dataclass(frozen=True)
+class _Narrowed(_Explanation):
+    NO_FLOWS = "No flow here carries this traffic. Dump with `ovs-appctl dpctl/dump-flows -m` while it runs."
+
+    whole: _Explanation
+    selection: Selection
+    kept: Chosen
+
+    @property
+    def chosen(self) -> Chosen:
+        return self.kept
+
+    @cached_property
+    def weights(self) -> dict[Message, Weight]:
+        """Lines are weighed against all flows. One that only other flows explain is about those."""
+        here = weigh(self.messages, self.verdicts, whole=False)
+        weights = ((message, weight) for message, weight in self.whole.weights.items() if message in here)
+        return {message: weight for message, weight in weights if weight != "explained" or here[message] == weight}
+
+
+def _narrow(whole: _Explanation, selection: Selection) -> _Narrowed:
+    """A line or a policer that names no port may concern any, and stays."""
+    flows, ports = [verdict.flow for verdict in whole.verdicts], Ports(None)
+    mentioned = {each.port for each in whole.messages if each.port} | {
+        each.port for each in whole.policers if each.port
+    }
+    devices = saved_devices(selection, flows, port_names(list(whole.dumps.values())), mentioned)
+    kept = choose(whole.verdicts, devices, selection.match)
+    on_the_way = {verdict.flow.in_port for verdict in kept.verdicts if verdict.flow.in_port} | (devices or set())
+    inputs = {flow.in_port for flow in flows if flow.in_port}
+
+    def concerns(port: str | None) -> bool:
+        if port is None or devices is None or port in on_the_way:
+            return True
+        return any(may_be_one_port(port, ports[device], False, inputs) for device in on_the_way)
+
+    messages = [message for message in whole.messages if concerns(message.port)]
+    policers = [policer for policer in whole.policers if concerns(policer.port)]
+    return _Narrowed(whole.dumps, whole.version, kept.verdicts, messages, policers, whole, selection, kept)
+
+
+def explain_dumps(
+    dumps: dict[str, Dump], ovs_version: str | None, as_json: bool, show_all: bool, selection: Selection | None = None
+) -> Exit:
     lines = list(dict.fromkeys(line for dump in dumps.values() for line in dump.messages))
     messages = list(dict.fromkeys(filter(None, map(recognise, lines))))
     flows = combine(list(dumps.values()))
-    policers = policers_ahead(list(dumps.values()), flows)
-    port_causes = [clue.cause() for policer in policers for clue in policer_ends_lookup(policer)]
-    if not (flows or messages or port_causes):
-        raise Failure(Exit.USAGE, "\n".join(_nothing_found(dumps)))
+    policers = ahead_of_flower(dict.fromkeys(policer for dump in dumps.values() for policer in dump.policers), flows)
     version = ovs_version or common_version(list(dumps.values()))
-    explanation = _Explanation(dumps, version, diagnose(flows, None, lines, version), messages, port_causes)
+    explanation = _Explanation(dumps, version, diagnose(flows, None, lines, version), messages, policers)
+    if not (flows or messages or explanation.port_causes):
+        raise Failure(Exit.USAGE, "\n".join(_nothing_found(dumps)))
+    if selection:
+        explanation = _narrow(explanation, selection)
     if as_json:
-        _show_json(explanation)
+        _show_json(explanation, show_all)
     else:
         show(_lines(explanation, show_all))
     return Exit.FINDING if explanation.status == "finding" else Exit.FINE
@@ -139,7 +198,7 @@ def _nothing_found(dumps: dict[str, Dump]) -> Iterator[str]:
     yield _HOW_TO_DUMP
 
 
-def _show_json(explanation: _Explanation) -> None:
+def _show_json(explanation: _Explanation, show_all: bool) -> None:
     head = {
         "schema": 1,
         "status": explanation.status,
@@ -151,7 +210,13 @@ def _show_json(explanation: _Explanation) -> None:
             {"text": message.text, "cause": message.cause, "fix": message.clue().cause().fix, "weight": weight}
             for message, weight in explanation.weights.items()
         ],
+        "pipelines": pipelines_json(explanation.verdicts, explanation.chosen, show_all),
     }
+    if isinstance(explanation, _Narrowed):
+        whole = explanation.whole
+        head["selection"] = selection_json(
+            explanation.selection, explanation.kept, whole.verdicts, whole.status == "finding"
+        )
     # The flows go out in batches, because encoding them all at once would double the memory in use.
     sys.stdout.write(json.dumps(head)[:-1] + ', "flows": [')
     verdicts = ranked(explanation.verdicts)
@@ -181,10 +246,16 @@ def _lines(explanation: _Explanation, show_all: bool) -> Iterator[str]:
         "inconclusive": "Inconclusive: this does not show that all traffic is offloaded.",
         "fine": "No finding.",
     }[explanation.status]
+    heading = [headline if explanation.verdicts else "Flows: none in this text"]
+    if isinstance(explanation, _Narrowed):
+        whole = explanation.whole
+        heading = [*selection_lines(explanation.selection, explanation.kept, whole.verdicts), headline]
+        conclusion += f" {ELSEWHERE}" * (whole.status == "finding" != explanation.status)
     return paragraphs(
-        [headline if explanation.verdicts else "Flows: none in this text"],
+        heading,
         *map(_flowless_lines, explanation.flowless_causes),
         cause_lines(explanation.verdicts, None if show_all else _PER_CAUSE),
+        pipeline_lines(explanation.verdicts, explanation.chosen, show_all),
         _other_flows(explanation.verdicts) if show_all else [],
         _message_lines(explanation, None if show_all else _MESSAGES_SHOWN),
         [*(f"Note: {doubt}" for doubt in explanation.doubts), conclusion],

@@ -5,10 +5,12 @@ from collections.abc import Mapping, Sequence
 from itertools import accumulate, chain
 
 from agent.console.layout import fit, table
-from agent.reports.check import failure_messages, percent
+from agent.reports.check import failure_messages, narrowing_lines, percent
 from agent.reports.culprits import headlines
+from agent.reports.pipelines import listed_pipelines, stage_lines
 from offload_checks.analysis.accounting import Paths
 from offload_checks.analysis.assessment import Report
+from offload_checks.analysis.selection import chosen_of
 from offload_checks.analysis.summary import by_place, ranked, standing
 from offload_checks.analysis.vm_traffic import by_vm
 from offload_checks.model.flows import Verdict
@@ -40,12 +42,30 @@ def screen(report: Report, height: int, width: int | None = None) -> list[str]:
     fitted = [([fit(line, width) for line in lines], count) for lines, count in tables if count]
 
     shown = [part for line in _heading(report) for part in fit(line, width)]
+    pipelines = _pipelines(report, (height - len(shown)) // 2, width)
+    height -= len(pipelines)
     overhead = sum(1 + len(_titled(header, count - 1, count, width)) for (header, *_), count in fitted)
     room = _share([sum(map(len, rows)) for (_, *rows), _ in fitted], height - len(shown) - overhead)
     for ((header, *rows), count), lines in zip(fitted, room, strict=True):
         whole = sum(used <= lines for used in accumulate(map(len, rows)))
         shown += ["", *_titled(header, whole, count, width), *chain.from_iterable(rows[:whole])]
-    return shown[:height]
+    return shown[:height] + pipelines
+
+
+def _pipelines(report: Report, room: int, width: int | None) -> list[str]:
+    """Whole ones only. Where not even one fits with the text of its flows, that is left out."""
+    chosen = chosen_of(report)
+    pipelines = listed_pipelines(report.verdicts, chosen, max(room, 0) if chosen else 1)
+    lines: list[str] = []
+    for texts in (True, False):
+        for pipeline in pipelines:
+            more = [part for line in stage_lines(pipeline, texts=texts) for part in fit(line, width)]
+            if 1 + len(lines) + len(more) > room:
+                break
+            lines += more
+        if lines:
+            return ["", *lines]
+    return []
 
 
 def _titled(header: list[str], shown: int, count: int, width: int | None) -> list[str]:
@@ -63,6 +83,7 @@ def _heading(report: Report) -> list[str]:
         parts.append(f"{report.connection_rate:,.0f} connections/s")
     return [
         "   ".join(parts),
+        *narrowing_lines(report),
         *(f"INCOMPLETE: {message}" for message in failure_messages(report)),
         *headlines(report)[:3],
         *(f"{notice.subject}: {notice.evidence}" for notice in report.notices[:3]),

@@ -22,7 +22,7 @@ _VALUES = frozenset(
         *("kind", "type", "mode", "driver", "driver_override", "port_name", "switch_id", "neighbour", "protocols"),
         *("bond_mode", "inline_mode", "encap_mode", "steering_mode", "lag_state", "params", "tc_policy"),
         *("datapath_type", "fail_mode", "samplers", "out_of_tree", "tc_modules", "Kernel.options"),
-        *("HealthReporter.name", "HealthReporter.device"),
+        *("HealthReporter.name", "HealthReporter.device", "Policer.classifier", "Policer.conforming"),
     }
 )
 _VERSIONS = frozenset({"version", "release", "inhw"})

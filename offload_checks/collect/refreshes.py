@@ -17,6 +17,7 @@ from offload_checks.model.sample import Hook, Reading, Refresh
 from offload_checks.tc.actions import decode_actions
 from offload_checks.tc.batches import rows_of
 from offload_checks.tc.dump import read_filter, read_filters
+from offload_checks.tc.flower import HookFilters
 from offload_checks.tc.layout import FLOWER_ACT, TCA_OPTIONS, TCMSG
 from offload_checks.tc.table import Table
 from switchdev.netlink import attributes, explained
@@ -31,20 +32,21 @@ _LAST_ACTIONS, _TIMES = ("mirred", "gact"), 1
 _LAST_USE = struct.Struct("=8xQ")  # within tcf_t, as an age in clock ticks
 
 
-def read_dated(hook: Hook) -> tuple[list[Table], Reading]:
+def read_dated(hook: Hook) -> tuple[HookFilters, Reading]:
     """The hook's filters, and when their counters were current. Raises HostError."""
     for _ in range(2):
         start = time.monotonic()
-        tables = read_filters(hook).tables
+        filters = read_filters(hook)
+        tables = filters.tables
         end = time.monotonic()
         middle = (start + end) / 2
         refresh, dumped = _latest_refresh(hook, tables)
         if refresh is None or refresh.packets == dumped:
-            return tables, Reading(hook, middle, refresh)
+            return filters, Reading(hook, middle, refresh)
         # A refresh came after the dump. The next is a while off, so a quick dump is safe from it.
         if end - start > REFRESH_SECONDS / 2:
             break
-    return tables, Reading(hook, middle)
+    return filters, Reading(hook, middle)
 
 
 def await_refreshes(readings: Iterable[Reading]) -> None:

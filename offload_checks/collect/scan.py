@@ -22,6 +22,7 @@ from offload_checks.collect.sources.vswitchd import Vswitchd
 from offload_checks.model.census import Census
 from offload_checks.model.flows import Flow
 from offload_checks.model.host import DatapathPort, HostState, Kernel, Qdisc, Upcalls
+from offload_checks.model.policer import Policer
 from offload_checks.model.sample import Counters, Hook, Reading, Sample, Source
 from offload_checks.tc.dump import read_filters, read_qdiscs
 from offload_checks.tc.hooks import find_hooks
@@ -47,6 +48,7 @@ def take_sample(
     *,
     timeout: float = 10,
     all_text: bool = False,
+    all_actions: bool = False,
     tunnels: bool = False,
     aggregate: bool = True,
     retry: bool = True,
@@ -57,7 +59,8 @@ def take_sample(
 
     With `retry` off, a source that timed out in `previous` is not waited for again.
     Above SMALL_HOST filters, only flows that need a diagnosis get their match and actions, unless `all_text` is set.
-    All get their actions where a tunnel's errors need that, and with `tunnels` also where only its warnings do.
+    All get their actions with `all_actions` or where a tunnel's errors need that, and with `tunnels` also where only
+    its warnings do.
     With `aggregate`, filters that share a verdict may come as one flow. `previous` must have been taken the same way.
     Rates need both samples `dated`. The later one then waits, if it must, for the driver to refresh its counters.
     """
@@ -84,7 +87,7 @@ def take_sample(
         scan.read("datapath_flows", lambda: scan.read_datapath_flows(offloading, all_text))
     host = replace(host, kernel=scan.read("kernel", read_kernel) or Kernel(), datapath_ports=scan.ports)
     devices = [port for port in scan.ports or () if port.type in TUNNEL_TYPES]
-    scan.describe_the_rest(read_all=any(tunnels or scan.hides_faults(device, host) for device in devices))
+    scan.describe_the_rest(read_all=all_actions or any(tunnels or scan.hides_faults(each, host) for each in devices))
 
     at_risk = inventory is not None and any(map(can_lose_slow_path, inventory.nics))
     leaked_tables = scan.read("kernel_log", lambda: read_leaked_tables() if at_risk else ()) or ()
@@ -92,6 +95,7 @@ def take_sample(
     host = replace(
         host,
         qdiscs=scan.qdiscs,
+        policers=scan.policers,
         upcalls=scan.upcalls,
         cpus=cpus,
         vswitchd_pid=scan.pid,
@@ -120,6 +124,7 @@ class _Scan:
         self.ports: tuple[DatapathPort, ...] | None = None
         self.upcalls: Upcalls | None = None
         self.qdiscs: dict[str, Qdisc] | None = None
+        self.policers: tuple[Policer, ...] = ()
         self.flows: list[Flow] = []
         self.readings: tuple[Reading, ...] = ()
         self.datapath_clock: float | None = None
@@ -156,11 +161,12 @@ class _Scan:
         for hook in self._hooks:
             try:
                 if dated:
-                    tables, reading = read_dated(hook)
+                    filters, reading = read_dated(hook)
                     self.readings += (reading,)
                 else:
-                    tables = read_filters(hook).tables
-                self.tables[hook] = self._undescribed[hook] = tables
+                    filters = read_filters(hook)
+                self.tables[hook] = self._undescribed[hook] = filters.tables
+                self.policers += tuple(sorted(filters.policers, key=lambda policer: policer.priority))
             except HostError as error:
                 errors.append(error)
         if errors:

@@ -6,6 +6,7 @@ from offload_checks.causes import host_rules
 from offload_checks.causes.table import Clue
 from offload_checks.doctor.facts import Facts, Problem, Problems, counted, problems
 from offload_checks.model.flows import count_by_key
+from offload_checks.model.policer import ahead_of_flower
 
 _NEAR_THE_LIMIT = 0.9
 
@@ -35,6 +36,13 @@ def tunnel_without_qdisc(facts: Facts) -> Problems:
     if facts.switch.hw_offload:
         for device in facts.tunnel_devices:
             yield from problems(device.name, *host_rules.missing_qdisc(facts.qdiscs, device.name))
+
+
+def policer_ahead(facts: Facts) -> Problems:
+    if facts.switch.hw_offload:
+        in_ovs = {port.name for port in facts.datapath_ports}
+        for policer in ahead_of_flower([each for each in facts.host.policers if each.port in in_ovs], facts.flows):
+            yield from problems(policer.port or "host", *host_rules.policer_ends_lookup(policer))
 
 
 def stale_ports(facts: Facts) -> Problems:

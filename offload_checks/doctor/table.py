@@ -41,6 +41,7 @@ CHECKS = (
     Check("tc-policy-skip-hw", "error", ovs.skip_hw_policy),
     Check("flow-limit-near", "warning", ovs.flow_limit),
     Check("port-without-qdisc", "error", ovs.port_without_qdisc),
+    Check("policer-ahead", "error", ovs.policer_ahead),
     Check("stale-port", "warning", ovs.stale_ports),
     Check("orphaned-filters", "error", ovs.orphaned_filters),
     Check("bond-mode-unoffloadable", "error", bonds.unoffloadable_mode),

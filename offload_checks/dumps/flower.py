@@ -176,7 +176,9 @@ def record_policer(record: Record, device: str | None) -> Policer | None:
     if _count(record.get("chain")) or any(each.verdict == actions.VERDICTS["continue"] for each in listed[:1]):
         return None
     port = str(record["dev"]) if "dev" in record else device
-    return policers.policer(port, record["kind"], _count(record.get("pref")) or 0, bool(options.get("in_hw")), listed)
+    protocol = int.from_bytes(_eth_type(record.get("protocol")) or b"") or policers.EVERY_PROTOCOL
+    flags = {name: bool(options.get(name)) for name in ("in_hw", "skip_sw")}
+    return policers.policer(port, record["kind"], _count(record.get("pref")) or 0, protocol, listed, **flags)
 
 
 def flower_flow(record: Record, device: str | None, egress: bool = False) -> Flow | None:

@@ -17,6 +17,7 @@ from ovs_flows.version import find_ovs_version
 _OVS_LOG = re.compile(r"\|[0-9]{5,10}\|[\w()-]{1,80}\|[A-Z]{3,4}\|")
 # A wrapped log line that ends like this goes on with a flow, which was not dumped.
 _BEFORE_QUOTED_FLOW = re.compile(r"(?:put\[[a-z\]\[]{1,30}|flow_(?:del|get|dump))(?: \([\w ]{1,40}\))?$")
+_LOG_RECORD = re.compile(r'"(?:MESSAGE|message|log)" ?:')  # of `journalctl -o json` or a log collector
 _MOST_MESSAGES = 1000
 
 # Gives None for a line that names no cause, and equal values for lines that repeat one message.
@@ -82,7 +83,7 @@ class _Reader:
             return
         start = flow_start(line)
         header = tc_text.HEADER.search(line) if "filter" in line else None
-        opening = tc_json.json_start(line)
+        opening = None if _LOG_RECORD.search(line) else tc_json.json_start(line)
         # A paste that lost its line breaks has the output on the command's line.
         before = line[: min(start or len(line), opening or len(line)) if start != 0 and opening != 0 else 0]
         if command and line.startswith(("type=", "-", "dev ", "dump-flows", "dpctl/", "ingress", "egress")):
@@ -197,6 +198,12 @@ def _add_once(filters: dict[object, Flow], flow: Flow) -> None:
         filters[*where, flow.in_port] = flow
 
 
+def port_names(dumps: list[Dump]) -> dict[str, str]:
+    """By datapath port number. Two names for one number mean two hosts, and no telling which flow is whose."""
+    pairs = set().union(*(dump.port_names for dump in dumps))
+    return names if len(names := dict(pairs)) == len(pairs) else {}
+
+
 def combine(dumps: list[Dump]) -> list[Flow]:
     """Join the dumps by UFID. Of a flow that was dumped twice, the later copy counts."""
     filters: dict[object, Flow] = {}
@@ -206,22 +213,9 @@ def combine(dumps: list[Dump]) -> list[Flow]:
             _add_once(filters, flow)
         for flow in dump.datapath_flows:
             datapath_flows[(flow.ufid, flow.match) if flow.ufid else len(datapath_flows)] = flow
-    pairs = set().union(*(dump.port_names for dump in dumps))
-    names = dict(pairs)
-    # Two names for one number mean two hosts, and no telling which flow is whose.
-    if names and len(names) == len(pairs):
+    if names := port_names(dumps):
         return join(filters.values(), (with_port_names(flow, names) for flow in datapath_flows.values()))
     return join(filters.values(), datapath_flows.values())
-
-
-def policers_ahead(dumps: list[Dump], flows: list[Flow]) -> list[Policer]:
-    """Those that stand ahead of a flower filter. OVS adds none of its own at the first priority."""
-    found = dict.fromkeys(policer for dump in dumps for policer in dump.policers)
-    last: dict[str | None, int] = {}
-    for flow in flows if found else ():
-        for port in {flow.in_port, None} if flow.priority and not flow.chain and not flow.egress else ():
-            last[port] = max(last.get(port, 0), flow.priority or 0)
-    return [policer for policer in found if policer.priority == 1 or policer.priority < last.get(policer.port, 0)]
 
 
 def common_version(dumps: list[Dump]) -> str | None:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from offload_checks.model.cards import Card
+from offload_checks.model.policer import Policer
 from offload_checks.model.versions import parse_version
 from ovs_flows.model import Switch
 from switchdev.drivers import driver_of
@@ -126,6 +127,7 @@ class HostState:
     vswitchd_pid: int | None = None
     failures: dict[str, str] = field(default_factory=dict)  # a message for each source that could not be read
     cards: dict[str, Card] = field(default_factory=dict)  # by PF; empty unless `doctor` or `bundle` took the sample
+    policers: tuple[Policer, ...] = ()
 
     @cached_property
     def datapath_port(self) -> dict[str, DatapathPort]:

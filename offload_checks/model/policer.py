@@ -1,6 +1,9 @@
 """A rate limit on a port. Support bundles store these, so a new field needs a default and an old one keeps its name."""
 
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+
+from offload_checks.model.flows import Flow
 
 
 @dataclass(frozen=True)
@@ -12,3 +15,12 @@ class Policer:
     priority: int
     conforming: str  # tc's word for what becomes of a packet within the rate; only "continue" goes on to flower
     in_hw: bool = False
+
+
+def ahead_of_flower(policers: Collection[Policer], flows: Iterable[Flow]) -> list[Policer]:
+    """OVS adds no filter of its own at the first priority, so a policer there is ahead of those to come."""
+    last: dict[str | None, int] = {}
+    for flow in flows if policers else ():
+        for port in {flow.in_port, None} if flow.priority and not flow.chain and not flow.egress else ():
+            last[port] = max(last.get(port, 0), flow.priority or 0)
+    return [policer for policer in policers if policer.priority == 1 or policer.priority < last.get(policer.port, 0)]

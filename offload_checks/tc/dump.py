@@ -6,12 +6,14 @@ import struct
 from collections.abc import Iterator
 
 from offload_checks.model.host import Qdisc
+from offload_checks.model.policer import Policer
 from offload_checks.model.sample import Hook
 from offload_checks.tc import batches, native
 from offload_checks.tc.datagrams import Dump, Sorter
 from offload_checks.tc.flower import HookFilters
 from offload_checks.tc.hooks import address, decode_qdiscs
 from offload_checks.tc.layout import TCA_CHAIN, TCMSG
+from offload_checks.tc.policers import noting_policers
 from offload_checks.tc.table import Rows
 from switchdev import netlink
 from switchdev.errors import HostError
@@ -37,7 +39,8 @@ def read_qdiscs() -> tuple[dict[str, Qdisc], dict[str, int]]:
 def read_filters(hook: Hook, *, terse: bool = True) -> HookFilters:
     """A device that has vanished has no filters."""
     try:
-        filters, dump = HookFilters(hook), dump_filters(hook, terse=terse)
+        filters = HookFilters(hook)
+        dump = dump_filters(hook, terse=terse, policers=filters.policers)
         filters.add(decode(dump, terse))
         # A chain that is dumped alone is safe from what happens in the others.
         for chain in _chains(hook) if dump.torn else ():
@@ -66,16 +69,27 @@ def _chains(hook: Hook) -> list[int]:
 
 def _read_chain(filters: HookFilters, hook: Hook, chain: int, terse: bool) -> None:
     for capacity in _CAPACITIES[1:]:
-        dump = dump_filters(hook, chain, terse=terse, capacity=capacity)
+        dump = dump_filters(hook, chain, terse=terse, capacity=capacity, policers=filters.policers)
         filters.add(decode(dump, terse))
         if not dump.torn:
             return
     raise OSError(errno.EAGAIN, "its priorities come and go too fast for the kernel to dump them whole")
 
 
-def dump_filters(hook: Hook, chain: int | None = None, *, terse: bool, capacity: int = _CAPACITIES[0]) -> Dump:
+def dump_filters(
+    hook: Hook,
+    chain: int | None = None,
+    *,
+    terse: bool,
+    capacity: int = _CAPACITIES[0],
+    policers: set[Policer] | None = None,
+) -> Dump:
+    """Those of an ingress are added to `policers` as the dump is read. A terse dump would fail at the first."""
     request = address(hook, chain) + _TERSE * terse
-    return Dump(netlink.datagrams(netlink.ROUTE, _GETTFILTER, request, capacity=capacity), capacity)
+    datagrams = netlink.datagrams(netlink.ROUTE, _GETTFILTER, request, capacity=capacity)
+    if policers is None or terse or hook.egress:
+        return Dump(datagrams, capacity)
+    return Dump(noting_policers(datagrams, hook.port, policers), capacity)
 
 
 def read_filter(hook: Hook, chain: int, priority: int, handle: int, tries: int = 3) -> bytes | None:

@@ -5,6 +5,7 @@ from functools import cached_property
 from operator import attrgetter
 
 from offload_checks.model.flows import Flow, Place
+from offload_checks.model.policer import Policer
 from offload_checks.model.sample import Hook
 from offload_checks.tc.table import Rows, Table, is_zero, paired
 
@@ -15,6 +16,7 @@ class HookFilters:
     def __init__(self, hook: Hook) -> None:
         self._hook = hook
         self._tables: dict[tuple[bool, bool], Table] = {}
+        self.policers: set[Policer] = set()
 
     def add(self, decoded: Iterable[Rows]) -> None:
         hook = self._hook

@@ -13,6 +13,7 @@ from offload_checks.doctor import FINDING_IDS, examine
 from offload_checks.doctor.table import CHECKS
 from offload_checks.model.cards import Card, FirmwareSetting
 from offload_checks.model.host import Cpu, HostState, UdpTunnelPort, Upcalls
+from offload_checks.model.policer import Policer
 from offload_checks.model.sample import Counters, PortCounters, Sample
 from ovs_flows.model import Bridge, Interface, Port
 from switchdev.model import Eswitch, HealthReporter
@@ -72,6 +73,7 @@ FAULTS = [
     ("offload-off", "ovs", make.host(make.switch(HOST, other_config={}), qdiscs={})),
     ("tc-policy-skip-hw", "ovs", make.switch(HOST, other_config={"hw-offload": "true", "tc-policy": "skip_hw"})),
     ("flow-limit-near", "ovs", make.host(HOST, upcalls=Upcalls(950, 1000))),
+    ("policer-ahead", "pf0vf1", make.host(HOST, policers=(Policer("pf0vf1", "matchall", 1, "pipe"),))),
     ("port-without-qdisc", "pf0vf1", make.host(HOST, qdiscs=without(HOST.host.qdiscs, "pf0vf1"))),
     ("stale-port", "gone", make.ports(HOST, Port("gone", (Interface("gone", ofport=-1, error="No such device"),)))),
     ("orphaned-filters", "p1", make.flows(HOST, ENCAP, flow(5, "p1", "drop", orphaned=True))),
