@@ -29,7 +29,7 @@ Attributes = Mapping[int, bytes]
 def read_links() -> tuple[Link, ...]:
     addresses = defaultdict(list)
     with netlink.explained("listing the network devices"):
-        messages = netlink.replies(netlink.ROUTE, GETLINK, _request(0, FILTER_SKIP_STATS))
+        messages = netlink.replies(netlink.ROUTE, GETLINK, request(0, FILTER_SKIP_STATS))
         devices = [(IFINFO.unpack_from(message), netlink.attributes(message, IFINFO.size)) for message in messages]
         for message in netlink.replies(netlink.ROUTE, GETADDR, bytes(IFADDR.size)):
             (length, index), found = IFADDR.unpack_from(message), netlink.attributes(message, IFADDR.size)
@@ -39,7 +39,7 @@ def read_links() -> tuple[Link, ...]:
         return tuple(_link(index, flags, found, names, addresses[index]) for (index, flags), found in devices)
 
 
-def _request(index: int, mask: int) -> bytes:
+def request(index: int, mask: int) -> bytes:
     return IFINFO.pack(index, 0) + netlink.attribute(EXT_MASK, struct.pack("=I", mask))
 
 
@@ -71,9 +71,9 @@ def _pci_parent(name: str) -> str | None:
 
 
 def read_vf_macs(uplink: Link) -> dict[int, str]:
-    request = _request(uplink.index, FILTER_VF | FILTER_SKIP_STATS)
+    asked = request(uplink.index, FILTER_VF | FILTER_SKIP_STATS)
     with netlink.explained(f"reading the VFs of {uplink.name}"):
-        (message,) = netlink.replies(netlink.ROUTE, GETLINK, request, dump=False)
+        (message,) = netlink.replies(netlink.ROUTE, GETLINK, asked, dump=False)
         vfs = netlink.every(netlink.attributes(message, IFINFO.size).get(VFINFO_LIST, b""), VF_INFO)
         entries = [netlink.attributes(vf)[VF_MAC] for vf in vfs]
     return {netlink.number(entry[:4]): entry[4:10].hex(":") for entry in entries}
