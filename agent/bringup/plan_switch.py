@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from agent.bringup.datapath import abandoned, on_datapath
 from agent.bringup.draft import Draft
 from agent.bringup.observe import REPRESENTOR, UPLINK, link_of
 from agent.bringup.resolve import Resolved, mismatch
 from agent.bringup.steps import Kind
 from ovs_flows.changes import SOURCE_KEY, TUNNEL_OPTIONS, BridgeSpec, PortSpec, is_ours, spec_of
-from ovs_flows.model import DATAPATH, Switch
+from ovs_flows.model import Switch
 from store.config.rules import Problem
 from store.journal import Key
 from switchdev.usage import routable_addresses
@@ -26,18 +27,23 @@ class WantedPort:
 
 def plan_switch(draft: Draft, resolved: Resolved, switch: Switch) -> None:
     changed = _plan_options(draft)
-    wanted = list(_wanted_ports(resolved))
+    wanted, leftovers = list(_wanted_ports(resolved)), abandoned(draft.host) if resolved.config.bridges else []
     for bridge in resolved.config.bridges:
         # Pinned, or the bridge's address would move to a representor's random MAC.
         uplinks = (link_of(draft.host, p.device) for p in wanted if p.is_uplink and p.spec.bridge == bridge.name)
-        draft.set(Key(Kind.BRIDGE, name=bridge.name), BridgeSpec(next((link.mac for link in uplinks if link), None)))
+        key, spec = Key(Kind.BRIDGE, name=bridge.name), BridgeSpec(next((link.mac for link in uplinks if link), None))
+        draft.set(key, spec, disruptive=bool(leftovers))
+    for link in leftovers:
+        if link.kind == "openvswitch":
+            draft.remake_device(Key(Kind.BRIDGE, name=link.name))
     removed = _plan_ports(draft, resolved, switch, wanted)
     kept = {bridge.name for bridge in resolved.config.bridges}
     for present in switch.bridges:
         others = [port for port in present.ports if port.name != present.name and not is_ours(port)]
         if is_ours(present) and present.name not in kept and not others:
-            draft.set(Key(Kind.BRIDGE, name=present.name), None, disruptive=True, strands=present.name)
-    _plan_follow_ups(draft, changed, removed)
+            draft.set(Key(Kind.BRIDGE, name=present.name), None, disruptive=True)
+    released = [link.name for link in leftovers if link.kind is None or link.bond_mode]
+    _plan_follow_ups(draft, changed, [*(removed if draft.host.offloading else ()), *released])
 
 
 def _plan_options(draft: Draft) -> set[str | None]:
@@ -91,7 +97,7 @@ def _plan_ports(draft: Draft, resolved: Resolved, switch: Switch, wanted: list[W
         joining = port.is_uplink and present is None and link is not None
         addressed = joining and link is not None and bool(routable_addresses(link))
         key = Key(Kind.PORT, name=name) if name else port.device
-        draft.set(key, port.spec, disruptive=present is not None or addressed, strands=name if joining else None)
+        draft.set(key, port.spec, disruptive=present is not None or addressed)
     if conflicts:
         raise mismatch(resolved.config, conflicts)
     for name, stale in ours.items():
@@ -100,7 +106,7 @@ def _plan_ports(draft: Draft, resolved: Resolved, switch: Switch, wanted: list[W
     return [name for name in ours if name in draft.host.inventory.link]
 
 
-def _plan_follow_ups(draft: Draft, changed: set[str | None], removed: list[str]) -> None:
+def _plan_follow_ups(draft: Draft, changed: set[str | None], released: list[str]) -> None:
     host, journal = draft.host, draft.host.journal
     offloads = str(draft.value(Key(Kind.OVS_OPTION, item="hw-offload"))).lower() == "true"
     # ovs-vswitchd turns offload on while it runs, but only once: it reads the policy then, and never turns it off.
@@ -112,9 +118,8 @@ def _plan_follow_ups(draft: Draft, changed: set[str | None], removed: list[str])
     elif journal.purge_owed or (offloads and not host.offloading and host.switch and host.switch.bridges):
         draft.set(Key(Kind.OVS_PURGE), True)
     # It deletes no filter on a port that it lets go, nor any once offload is off, and they go on taking packets.
-    devices = {*journal.sweep, *(removed if host.offloading else ())}
+    devices = {*journal.sweep, *released}
     if restart and not offloads:
-        ports = (link for link in host.inventory.links if link.master == DATAPATH or link.kind == "openvswitch")
-        devices |= {link.name for link in ports}
+        devices |= {link.name for link in on_datapath(host)}
     for name in sorted(devices):
         draft.set(Key(Kind.TC_SWEEP, item=name), True)
