@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from agent.bringup import guard
 from agent.bringup.converge import Outcome, converge
+from agent.bringup.cuts import cuts
 from agent.bringup.observe import Observed
 from agent.bringup.planner import Plan, draw_up
 from agent.bringup.steps import Step
@@ -16,6 +17,8 @@ from agent.console.terminal import complain, show, show_either
 from store.config import Config
 from store.errors import ConfigError
 from store.lock import change_lock
+from switchdev import network_reader
+from switchdev.network import Network
 
 LOCK_WAIT_SECONDS = 600
 NOTHING_TO_DO = "Nothing to do."
@@ -24,7 +27,7 @@ NOTHING_TO_DO = "Nothing to do."
 def show_plan(config: Config, *, early: bool = False, resetting: bool = False, as_json: bool) -> Exit:
     host = Machine().observe(with_switch=not early)
     steps = _draw_up(config, host, resetting).steps
-    objections = guard.objections(steps, host)
+    objections = guard.objections(steps, host, _network(steps, host))
     document = {"schema": 1, "steps": [step_json(step) for step in steps], "refusals": objections}
     show_either(as_json, document, plan_lines(steps, objections))
     return Exit.FINE
@@ -53,12 +56,17 @@ def change(config: Config, *, early: bool = False, resetting: bool = False, forc
         machine = Machine()
         host = machine.observe(with_switch=not early)
         plan = _draw_up(config, host, resetting)
-        refusals = [] if force else guard.objections(plan.steps, host)
+        refusals = [] if force else guard.objections(plan.steps, host, _network(plan.steps, host))
         outcome = Outcome(left=plan.steps) if refusals else converge(config, host, plan, machine, announce)
     show_either(as_json, _outcome_json(outcome, refusals), [] if plan.steps else [NOTHING_TO_DO])
     for line in _trouble(outcome, refusals):
         complain(line)
     return Exit.FINDING if outcome.error or outcome.left else Exit.FINE
+
+
+def _network(steps: Sequence[Step], host: Observed) -> Network:
+    """It takes a look at every process and every route, so it is read only for steps that could harm something."""
+    return network_reader.read() if cuts(steps, host) else Network()
 
 
 def _draw_up(config: Config, host: Observed, resetting: bool) -> Plan:

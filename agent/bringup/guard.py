@@ -1,21 +1,26 @@
-"""The reasons not to take a plan's steps: VFs that someone uses, and addresses and routes that would be cut off."""
+"""The reasons not to take a plan's steps: VFs that someone uses, and what stands on the devices that they cut."""
 
 from collections.abc import Iterator, Sequence
 
-from agent.bringup.observe import Observed, link_of
+from agent.bringup.losses import Loss, losses
+from agent.bringup.observe import Observed
 from agent.bringup.steps import Kind, Step
-from ovs_flows.model import DATAPATH
 from store import leases
-from switchdev import routes, usage
-from switchdev.model import Link
+from switchdev import usage
+from switchdev.network import DeviceId, Network, Route
+
+ROUTES_NAMED = 10  # for each device; a router can have a million
 
 
-def objections(steps: Sequence[Step], host: Observed) -> list[str]:
+def objections(steps: Sequence[Step], host: Observed, network: Network) -> list[str]:
     """One line for each thing that would be harmed, with the first step that harms it."""
-    return [*_vfs_in_use(steps, host), *_stranded(steps, host)]
+    in_use = dict(_vfs_in_use(steps, host))
+    named = {DeviceId(vf.netdev or "") for nic in host.inventory.nics for vf in nic.vfs if vf.pci in in_use}
+    lost = [loss for loss in losses(steps, host, network) if loss.device not in named]
+    return [*in_use.values(), *_lines(lost, network)]
 
 
-def _vfs_in_use(steps: Sequence[Step], host: Observed) -> Iterator[str]:
+def _vfs_in_use(steps: Sequence[Step], host: Observed) -> Iterator[tuple[str, str]]:
     # Unbinding only makes way for another step, which is the better one to name.
     ordered = sorted(steps, key=lambda step: step.kind == Kind.VF_DRIVER)
     threats = {address: step for step in reversed(ordered) for address in step.endangers}
@@ -23,29 +28,21 @@ def _vfs_in_use(steps: Sequence[Step], host: Observed) -> Iterator[str]:
     users = usage.users(host.inventory, [vf for _, vf in vfs], leases.vm_by_vf()) if vfs else {}
     for nic, vf in vfs:
         if vf.pci in users:
-            yield f"VF {vf.index} of {nic.pci} ({vf.pci}) {users[vf.pci]}. Step: {threats[vf.pci].description}"
+            step = threats[vf.pci]
+            yield vf.pci, f"VF {vf.index} of {nic.pci} ({vf.pci}) {users[vf.pci]}. Step: {step.description}"
 
 
-def _stranded(steps: Sequence[Step], host: Observed) -> Iterator[str]:
-    moved = {
-        (link.name, step.key.item) for step in steps if step.kind == Kind.ADDRESS and (link := link_of(host, step.key))
-    }
-    found: dict[str, Step] = {}
-    for step in steps:
-        if (link := host.inventory.link.get(step.strands or "")) is None:
-            continue
-        addresses = [] if step.kind == Kind.ADDRESS else usage.routable_addresses(link)
-        losses = [f"address {address}" for address in addresses if (link.name, address) not in moved]
-        if step.kind == Kind.ESWITCH_MODE:
-            losses += _lost_with_device(link, steps, host)
-        for loss in (*losses, *(f"route {route}" for route in routes.gateway_routes(link))):
-            found.setdefault(f"{link.name} has {loss}, which would stop working", step)
-    return (f"{loss}. Step: {step.description}" for loss, step in found.items())
+def _lines(lost: Sequence[Loss], network: Network) -> Iterator[str]:
+    def line(loss: Loss, what: str) -> str:
+        return f"{network.title(loss.device)} has {what}, which would stop working. Step: {loss.step.description}"
 
-
-def _lost_with_device(link: Link, steps: Sequence[Step], host: Observed) -> Iterator[str]:
-    """What an uplink that is replaced takes along. Open vSwitch finds a port again by its name."""
-    yield from (f"{upper.name} on top of it" for upper in host.inventory.links if upper.lower == link.name)
-    planned = any(step.kind in (Kind.BOND_MEMBER, Kind.BOND_WAIT) and step.key.pci == link.pci for step in steps)
-    if link.master not in (None, DATAPATH) and not planned:
-        yield f"a place in {link.master}"
+    routes: dict[DeviceId, list[Loss]] = {}
+    for loss in lost:
+        if isinstance(loss.thing, Route):
+            routes.setdefault(loss.device, []).append(loss)
+            if len(routes[loss.device]) > ROUTES_NAMED:
+                continue
+        yield line(loss, loss.what)
+    for found in routes.values():
+        if rest := found[ROUTES_NAMED:]:
+            yield line(rest[0], f"{len(rest):,} more routes" if rest[1:] else rest[0].what)

@@ -4,7 +4,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from agent.bringup.comparison import Misfit, compare
+from agent.bringup.cuts import cuts
 from agent.bringup.executor import Run, StepFailed
+from agent.bringup.losses import losses
 from agent.bringup.observe import Observed
 from agent.bringup.restraints import Restraint, Restraints, claimed_ports
 from agent.bringup.settings import current, setting_of
@@ -12,6 +14,7 @@ from agent.bringup.steps import Kind, Step
 from agent.bringup.writer import Machine
 from store.config import Config
 from store.lock import change_lock
+from switchdev import network_reader
 
 Failures = list[tuple[Step, str]]
 
@@ -60,7 +63,16 @@ def _survey(config: Config, host: Observed, claimed: frozenset[str]) -> Survey:
     comparison, claimed = compare(config, host), claimed_ports(host, claimed)
     restraints = Restraints(comparison, host, claimed)
     steps = [(step, restraints.on(step)) for step in comparison.steps if restraints.is_drift(step)]
-    return Survey(steps, comparison.misfit, claimed)
+    harmful = _harmful([step for step, restraint in steps if restraint is None], host)
+    return Survey([(step, "not-ours" if step in harmful else why) for step, why in steps], comparison.misfit, claimed)
+
+
+def _harmful(steps: list[Step], host: Observed) -> list[Step]:
+    """Those that `apply` would refuse, such as a port whose device has gained a route, or a VLAN in a container."""
+    if not (cutting := [step for step in steps if cuts([step], host)]):
+        return []
+    network = network_reader.read()
+    return [step for step in cutting if losses([step], host, network)]
 
 
 def _groups(steps: list[Step], host: Observed) -> Iterator[list[Step]]:

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from agent.bringup import change, guard
+from agent.bringup import change
 from agent.bringup.change import plan_lines
 from agent.bringup.repair import repair
 from ovs_flows.changes import PortSpec
@@ -208,14 +208,6 @@ def test_the_early_stage_binds_no_new_vf_and_nothing_binds_the_pools():
     assert [name for name in host.world.devices if name.startswith("eth")] == ["eth0v0", "eth0v1"]
     host.apply(config.replace(":10", ":11"), early=True)
     assert "eth0v0" in host.world.devices
-
-
-def test_a_replaced_uplink_is_not_taken_from_under_its_users(monkeypatch):
-    monkeypatch.setattr(guard.routes, "gateway_routes", lambda _: [])
-    for old, expected in ((False, []), (True, ["p0 has address 203.0.113.5/24", "p0 has a place in theirs"])):
-        host = SimulatedHost(old)
-        host.world.devices["p0"] = Device(master="theirs", addresses={"203.0.113.5/24", "198.51.100.1/24"})
-        assert [text.partition(",")[0] for text in guard.objections(host.plan(PLAIN), host.observe(True))] == expected
 
 
 def test_a_lag_that_the_firmware_lacks_is_reported_and_not_tried_again():

@@ -19,6 +19,7 @@ from store.config import parse
 from store.errors import LockBusy
 from store.leases import Lease, Phase
 from switchdev.model import Link
+from switchdev.network import Network
 from tests.unit import doctor_hosts
 from tests.unit.simulated_host import PFS
 from tests.unit.test_bringup import PLAIN, host_with
@@ -37,7 +38,8 @@ def own_files(monkeypatch, tmp_path):
 
 
 def refusals(host):
-    return [text.partition(". Step")[0] for text in guard.objections(host.plan(MORE_VFS), host.observe(True))]
+    objections = guard.objections(host.plan(MORE_VFS), host.observe(True), Network())
+    return [text.partition(". Step")[0] for text in objections]
 
 
 def test_a_renamed_pf_is_found_by_the_name_in_the_config():
