@@ -24,13 +24,15 @@ LOCK_WAIT_SECONDS = 600
 NOTHING_TO_DO = "Nothing to do."
 
 
-def show_plan(config: Config, *, early: bool = False, resetting: bool = False, as_json: bool) -> Exit:
+def show_plan(
+    config: Config, *, early: bool = False, resetting: bool = False, exit_code: bool = False, as_json: bool
+) -> Exit:
     host = Machine().observe(with_switch=not early)
     steps = _draw_up(config, host, resetting).steps
     objections = guard.objections(steps, host, _network(steps, host))
     document = {"schema": 1, "steps": [step_json(step) for step in steps], "refusals": objections}
     show_either(as_json, document, plan_lines(steps, objections))
-    return Exit.FINE
+    return Exit.FINDING if exit_code and steps else Exit.FINE
 
 
 def plan_lines(steps: Sequence[Step], objections: Sequence[str]) -> Iterator[str]:

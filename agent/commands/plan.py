@@ -11,8 +11,9 @@ from agent.options.shared import config_option, json_option, required_config, st
 @click.command("plan")
 @config_option
 @stage_option
+@click.option("--exit-code", is_flag=True, help="Exit with 1 if there are steps.")
 @json_option
-def command(config_path: Path | None, stage: str, as_json: bool) -> Exit:
+def command(config_path: Path | None, stage: str, exit_code: bool, as_json: bool) -> Exit:
     """Show what `apply` would change.
 
     It changes nothing, and marks the steps that interrupt traffic.
@@ -21,4 +22,4 @@ def command(config_path: Path | None, stage: str, as_json: bool) -> Exit:
     require_root("plan")
     from agent.bringup.change import show_plan
 
-    return show_plan(config, early=stage == "early", as_json=as_json)
+    return show_plan(config, early=stage == "early", exit_code=exit_code, as_json=as_json)
