@@ -114,7 +114,7 @@ def split(buffer: bytes) -> tuple[list[bytes], bool]:
 
 
 def datagrams(
-    protocol: int, kind: int, payload: bytes, *, dump: bool = True, capacity: int = _BUFFER
+    protocol: int, kind: int, payload: bytes, *, dump: bool = True, capacity: int = _BUFFER, flags: int = 0
 ) -> Iterator[bytes]:
     """Send one request, and give what comes back for as long as the caller asks. Raises OSError.
 
@@ -129,7 +129,7 @@ def datagrams(
             # is no request. It has the request's type because SELinux logs or refuses NLMSG_NOOP as unknown.
             channel.send(HEADER.pack(HEADER.size, kind, _ACK, 0, 0))
             channel.recv(capacity)
-        flags = _REQUEST | (_DUMP if dump else _ACK)
+        flags |= _REQUEST | (_DUMP if dump else _ACK)
         channel.send(HEADER.pack(HEADER.size + len(payload), kind, flags, 1, 0) + payload)
         while True:
             yield channel.recv(capacity)
@@ -152,6 +152,11 @@ def _stream(protocol: int, kind: int, payload: bytes, dump: bool) -> Iterator[by
         yield from messages
         if done:
             return
+
+
+def command(protocol: int, kind: int, payload: bytes, flags: int = 0) -> None:
+    """Send a request whose only reply is the kernel's verdict. Raises OSError."""
+    split(next(datagrams(protocol, kind, payload, dump=False, flags=flags)))
 
 
 def generic(family: str, command: int, payload: bytes = b"", *, dump: bool = False) -> list[dict[int, bytes]]:
