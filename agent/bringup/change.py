@@ -1,15 +1,19 @@
-"""What `plan`, `apply` and `reset` share: showing a plan, and carrying it out under the lock."""
+"""What `plan`, `apply`, `reset` and `confirm` share: showing a plan, and carrying it out under the lock."""
 
 import contextlib
 import signal
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
-from agent.bringup import guard
+from agent.bringup import checkpoint, confirmation, guard, rollback
+from agent.bringup.checkpoint import Phase
 from agent.bringup.converge import Outcome, converge
 from agent.bringup.cuts import cuts
+from agent.bringup.executor import OnDone
 from agent.bringup.observe import Observed
+from agent.bringup.outcome import Ending, ending_json, step_json, trouble_lines
 from agent.bringup.planner import Plan, draw_up
-from agent.bringup.steps import Step
+from agent.bringup.steps import Kind, Step
 from agent.bringup.summary import summarise
 from agent.bringup.writer import Machine
 from agent.console.exits import Exit
@@ -18,10 +22,18 @@ from store.config import Config
 from store.errors import ConfigError
 from store.lock import change_lock
 from switchdev import network_reader
+from switchdev.errors import HostError
 from switchdev.network import Network
 
 LOCK_WAIT_SECONDS = 600
 NOTHING_TO_DO = "Nothing to do."
+CONFIRMED = "Confirmed: the change stays."
+NOT_WAITING = {
+    None: "no change is waiting to be confirmed.",
+    Phase.CONFIRMED: "no change is waiting to be confirmed. The last one has been confirmed already.",
+    Phase.APPLYING: "the change is still being applied. Confirm it when its steps are done.",
+    Phase.ROLLING_BACK: "too late: the change is being rolled back.",
+}
 
 
 def show_plan(
@@ -46,7 +58,15 @@ def plan_lines(steps: Sequence[Step], objections: Sequence[str]) -> Iterator[str
         yield from (f"  {objection}" for objection in objections)
 
 
-def change(config: Config, *, early: bool = False, resetting: bool = False, force: bool, as_json: bool) -> Exit:
+def change(
+    config: Config,
+    *,
+    early: bool = False,
+    resetting: bool = False,
+    force: bool,
+    confirm_within: int | None = None,
+    as_json: bool,
+) -> Exit:
     def announce(steps: Sequence[Step]) -> None:
         with contextlib.suppress(OSError):
             show([] if as_json else [f"done: {text}" for text, _ in summarise(steps)])
@@ -54,21 +74,70 @@ def change(config: Config, *, early: bool = False, resetting: bool = False, forc
     # A step can cut the very connection that the operator is logged in over. That must not stop the run half-way.
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    checkpoint.refuse_if_pending()
     with change_lock(LOCK_WAIT_SECONDS, lambda holder: complain(f"waiting for {holder} to finish")):
+        checkpoint.refuse_if_pending()
         machine = Machine()
         host = machine.observe(with_switch=not early)
         plan = _draw_up(config, host, resetting)
-        refusals = [] if force else guard.objections(plan.steps, host, _network(plan.steps, host))
-        outcome = Outcome(left=plan.steps) if refusals else converge(config, host, plan, machine, announce)
-    show_either(as_json, _outcome_json(outcome, refusals), [] if plan.steps else [NOTHING_TO_DO])
-    for line in _trouble(outcome, refusals):
-        complain(line)
-    return Exit.FINDING if outcome.error or outcome.left else Exit.FINE
+        ending = _carry_out(config, host, plan, machine, announce, force, confirm_within if plan.steps else None)
+    lines = [] if plan.steps else [NOTHING_TO_DO]
+    if confirm_within and plan.steps and not (ending.refusals or ending.outcome.error):
+        # What fell short is told before the question, since it bears on the answer.
+        _complain(ending)
+        ending = ending.after(confirmation.await_verdict(confirm_within))
+        show_either(as_json, ending_json(ending), [CONFIRMED] if ending.confirmed else [])
+        _complain(replace(ending, outcome=replace(ending.outcome, passed_over=[], left=[])))
+    else:
+        show_either(as_json, ending_json(ending), lines)
+        _complain(ending)
+    return Exit.FINDING if ending.outcome.error or ending.outcome.left else Exit.FINE
+
+
+def _carry_out(
+    config: Config, host: Observed, plan: Plan, machine: Machine, announce: OnDone, force: bool, seconds: int | None
+) -> Ending:
+    try:
+        network = _network(plan.steps, host)
+    except HostError:
+        # --force asks for no protection, unless it also asks for a way back.
+        if not force or seconds:
+            raise
+        network = Network()
+    if not force and (refusals := guard.objections(plan.steps, host, network)):
+        return Ending(Outcome(left=plan.steps), refusals)
+    at_risk = rollback.at_risk(plan.steps, host, network)
+    checkpoint.discard()
+    if seconds:
+        confirmation.begin(host, network, at_risk)
+    outcome = converge(config, host, plan, machine, announce)
+    if outcome.error:
+        back, lost = rollback.restore_others(at_risk, network)
+        checkpoint.discard()
+        return Ending(replace(outcome, not_restored=[*outcome.not_restored, *lost]), put_back=back)
+    if seconds:
+        confirmation.start_waiting(seconds)
+    return Ending(outcome)
+
+
+def confirm(as_json: bool) -> Exit:
+    found = confirmation.confirm()
+    if found and found.phase is Phase.WAITING:
+        ending = Ending(confirmed=True)
+    elif found and found.phase is Phase.ROLLED_BACK:
+        complain("too late: the change has been rolled back.")
+        _complain(ending := Ending().after(found))
+    else:
+        complain(why := NOT_WAITING[found.phase if found else None])
+        ending = Ending(Outcome(error=why), confirmed=False)
+    show_either(as_json, ending_json(ending), [CONFIRMED] if ending.confirmed else [])
+    return Exit.FINE if ending.confirmed else Exit.FINDING
 
 
 def _network(steps: Sequence[Step], host: Observed) -> Network:
     """It takes a look at every process and every route, so it is read only for steps that could harm something."""
-    return network_reader.read() if cuts(steps, host) else Network()
+    matters = cuts(steps, host) or any(step.kind == Kind.ADDRESS for step in steps)
+    return network_reader.read() if matters else Network()
 
 
 def _draw_up(config: Config, host: Observed, resetting: bool) -> Plan:
@@ -79,32 +148,6 @@ def _draw_up(config: Config, host: Observed, resetting: bool) -> Plan:
     return plan
 
 
-def _trouble(outcome: Outcome, refusals: Sequence[str]) -> Iterator[str]:
-    if refusals:
-        yield from refusals
-        yield "refused, and nothing was changed. Free or move what is named above, or cut its traffic with --force."
-        return
-    yield from (f"passed over: {text}" for text in outcome.passed_over)
-    yield from (f"still to do: {text}" for text, _ in summarise(outcome.left))
-    if outcome.error:
-        yield f"failed: {outcome.error}"
-        yield from (f"restored: {text}" for text, _ in summarise(outcome.restored))
-        yield from (f"NOT restored: {text}" for text in outcome.not_restored)
-        yield "rolled back in part." if outcome.not_restored else "rolled back: the host is as it was."
-
-
-def step_json(step: Step) -> dict[str, object]:
-    return {"kind": step.kind, "target": step.target, "description": step.description, "disruptive": step.disruptive}
-
-
-def _outcome_json(outcome: Outcome, refusals: Sequence[str]) -> dict[str, object]:
-    return {
-        "schema": 1,
-        "steps": [step_json(step) for step in outcome.done],
-        "left": [step_json(step) for step in outcome.left],
-        "refusals": list(refusals),
-        "passed_over": outcome.passed_over,
-        "error": outcome.error,
-        "restored": [step_json(step) for step in outcome.restored],
-        "not_restored": outcome.not_restored,
-    }
+def _complain(ending: Ending) -> None:
+    for line in trouble_lines(ending):
+        complain(line)

@@ -6,10 +6,12 @@ from dataclasses import replace
 from functools import partial
 from itertools import groupby
 
+from agent.bringup import checkpoint
+from agent.bringup.mode_change import without_pending
 from agent.bringup.observe import Observed, nic_of, target_of
 from agent.bringup.settings import current, setting_of
 from agent.bringup.steps import ABSENT, DATABASE_KINDS, FOLLOW_UPS, WAITS, Kind, Step
-from agent.bringup.undo import inverse, journal_before, side_effects_undone
+from agent.bringup.undo import inverse, journal_before, side_effects_undone, sweeps_after
 from agent.bringup.writer import Machine
 from ovs_flows.errors import OvsError
 from store.errors import StoreError
@@ -43,6 +45,13 @@ class Run:
         self._machine, self._on_done = machine, on_done
         self._start = host
         self._undo: list[Step] = []
+
+    @classmethod
+    def resumed(cls, host: Observed, machine: Machine, start: Observed, undo: Sequence[Step]) -> "Run":
+        """Another process's run, to be rolled back."""
+        run = cls(host, machine)
+        run._start, run._undo = start, list(undo)
+        return run
 
     def perform(self, steps: Sequence[Step]) -> None:
         for batch in _batches(steps):
@@ -82,10 +91,14 @@ class Run:
                     if database or part[0] is self._undo[-1]:
                         self.look(database)
                     restored += self._write(part, undoing=True)
+                    for key in sweeps_after(self.host, part):
+                        self._machine.write(self.host, key, True)
                 except (StepFailed, *FAULTS) as error:
                     lost.append(str(error) if isinstance(error, StepFailed) else f"{part[0].description}: {error}")
         if self.host.offloading and not self._start.offloading:
             lost.append("Open vSwitch: it goes on offloading until its next restart")
+        elif self.host.switch and self.host.vswitchd_pid != self._start.vswitchd_pid:
+            lost.append("Open vSwitch: it keeps the offload settings that it has read until its next restart")
         try:
             self._settle_journal()
         except StoreError as error:
@@ -114,10 +127,12 @@ class Run:
             return []
         if not undoing:
             self.record(journal_before(self.host, needed))
-            self._undo += [
+            undo = [
                 *side_effects_undone(self.host, needed),
                 *(inverse(step) for step in needed if step.kind not in WAITS and not step.keeps),
             ]
+            checkpoint.note_undo(undo)
+            self._undo += undo
         if needed[0].kind in DATABASE_KINDS:
             self._machine.commit(self.host, [(step.key, step.after) for step in needed])
         elif needed[0].kind == Kind.VF_DRIVER:
@@ -182,11 +197,13 @@ class Run:
         """After a rollback: forget what is as it was, and keep what is not, for `reset` to find."""
         before, now = self._start.journal, self.host.journal
         known = {change.key for change in before.changes}
-        left = (c for c in now.changes if c.key in known or current(self.host, c.key) not in (c.original, ABSENT))
+        # A run that came to its end has forgotten the settings that the new config no longer names.
+        changes = without_pending(before).recording(now.changes).changes
+        left = (c for c in changes if c.key in known or current(self.host, c.key) not in (c.original, ABSENT))
         # If it was restarted, it now runs with the settings that were just taken back.
         restarted = self.host.vswitchd_pid != self._start.vswitchd_pid
         restart_pid = self.host.vswitchd_pid if restarted else before.restart_pid
-        self.record(replace(before, changes=tuple(left), restart_pid=restart_pid, aliases=now.aliases))
+        self.record(replace(before, changes=tuple(left), restart_pid=restart_pid, aliases=before.aliases | now.aliases))
 
 
 def _batches(steps: Sequence[Step]) -> Iterator[list[Step]]:

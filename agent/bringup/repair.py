@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from agent.bringup import checkpoint
 from agent.bringup.comparison import Misfit, compare
 from agent.bringup.cuts import cuts
 from agent.bringup.executor import Run, StepFailed
@@ -47,9 +48,10 @@ def repair(
     machine: Machine | None = None,
     claimed: frozenset[str] = frozenset(),
 ) -> Repair:
-    """Raises LockBusy at once if another process is changing the host."""
+    """Raises LockBusy at once if another process is changing the host, or a change awaits confirmation."""
     machine = machine or Machine()
     with change_lock(wait=0):
+        checkpoint.refuse_if_pending()
         run = Run(machine.observe(with_switch=True), machine)
         survey = _survey(config, run.host, claimed)
         chosen = [step for step, restraint in survey.steps if restraint is None and allowed(step)]

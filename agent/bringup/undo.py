@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import groupby
 from typing import TypeGuard
 
 from agent.bringup.mode_change import pending_restore, set_by_driver, values_to_keep
@@ -38,9 +39,18 @@ def inverse(step: Step) -> Step:
     return Step(step.key, step.target, step.after, step.before, step.describe)
 
 
+def sweeps_after(host: Observed, undone: Sequence[Step]) -> list[Key]:
+    """Open vSwitch leaves its tc filters on a port that it lets go, and they go on taking packets."""
+    names = (step.key.name for step in undone if step.kind == Kind.PORT and step.after is None)
+    return [Key(Kind.TC_SWEEP, item=name) for name in names if host.offloading and name in host.inventory.link]
+
+
 def side_effects_undone(host: Observed, steps: Sequence[Step]) -> list[Step]:
     """Steps that put back what these destroy along with a device. Like all undoing, they are taken in reverse."""
-    keys = (key for step in steps for key in setting_of(step.kind).destroys(host, step.key, step.after))
+    destroyed = (key for step in steps for key in setting_of(step.kind).destroys(host, step.key, step.after))
+    # A subnet's first address is its primary one, and the source of what the host sends, so it must come back first.
+    runs = ((kind, list(run)) for kind, run in groupby(destroyed, lambda key: key.kind))
+    keys = (key for kind, run in runs for key in (run[::-1] if kind == Kind.ADDRESS else run))
     return [
         Step(key, target_of(host, key), ABSENT, value, setting_of(key.kind).describe)
         for key in keys

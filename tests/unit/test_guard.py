@@ -2,7 +2,7 @@
 
 import pytest
 
-from agent.bringup import guard
+from agent.bringup import guard, rollback
 from agent.bringup.repair import repair
 from ovs_flows.changes import PortSpec
 from store import lock
@@ -207,6 +207,12 @@ def test_a_bond_on_someones_bridge_may_be_made_anew_but_not_deleted():
 def test_a_routers_table_is_not_listed_whole():
     found = refused(PLAIN, ON_BRIDGE, *(route("p0", f"10.{n // 256}.{n % 256}.0/24") for n in range(2010)))
     assert (len(found), found[-1]) == (11, "p0 has 2,000 more routes")
+
+
+def test_a_rollback_puts_back_only_what_the_change_can_cut():
+    machine, ours, theirs = host_with(""), route("p0", via="fe80::1"), route("p1", via="fe80::1")
+    host = machine.observe(True)
+    assert rollback.at_risk(machine.plan(PLAIN), host, network_of(host, ours, theirs)) == Network(routes=(ours,))
 
 
 def test_a_namespace_is_found_by_whatever_holds_it(monkeypatch, tmp_path):
