@@ -91,7 +91,7 @@ def decide(seen: Situation) -> list[Step]:
             return [Action.ADOPT]
         return [Action.TAKE] if seen.settled and seen.obstacle is None else []
     if seen.active is None:
-        return _without_libvirt(seen)
+        return _without_libvirt(seen, lease)
     if seen.plugged == lease.vf:
         return _with_vf(seen, lease)
     if seen.taken_by_other:
@@ -102,12 +102,14 @@ def decide(seen: Situation) -> list[Step]:
     return [] if expected or seen.vf_state.held else [Action.RELEASE]
 
 
-def _without_libvirt(seen: Situation) -> list[Step]:
+def _without_libvirt(seen: Situation, lease: Lease) -> list[Step]:
     """Keep the guest reachable, and free nothing."""
     vf = seen.vf_state
     if not (vf.connected and vf.has_tap) or (seen.steering is Steering.VF and _on_vf(vf)):
         return []
-    if vf.held:
+    # The rules were lost, and QEMU may be about to open the VF.
+    expected = seen.steering is None and lease.phase not in (Phase.IDLE, Phase.RELEASING)
+    if vf.held or expected:
         return _steer(seen, Steering.BOTH)
     return [] if seen.steering is Steering.BOTH else _steer(seen, Steering.TAP)
 

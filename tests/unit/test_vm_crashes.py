@@ -153,3 +153,12 @@ def test_a_kill_or_a_restart_of_the_vm_at_every_step_of_its_life(overtaken):
                 break
         machine.teardown()
     assert fuse > 40
+
+
+def test_an_arriving_vm_is_delivered_to_on_both_after_ovs_restarts_while_libvirt_is_away():
+    state = Hypervisor()
+    state.reconcile_overtaken(fuse=0, leaving="a", coming="a", back=False)
+    state.restart_ovs()
+    state.reconcile(passes=1, fuse=None, libvirt=False)
+    assert {state.world.state_of(vf) for vf in state.world.vms["a"].vfs.values()} == {Steering.BOTH}
+    state.teardown()
