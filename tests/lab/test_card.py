@@ -322,7 +322,8 @@ class TestOtherCards:
         # The driver needs one rewrite for itself, to enter switchdev mode.
         lacking = ":".join(WITHHELD.keys() - {"max_modify_header_actions"})
         start_afresh(devices, without=lacking, capabilities="max_modify_header_actions=1")
-        said = {name: offer(devices, "pf0vf0", rule) for name, (rule, _) in WITHHELD.items()}
+        # Without ignore_flow_level it has few priorities, and tc's default is not one of them.
+        said = {name: offer(devices, "pf0vf0", f"pref 1 {rule}") for name, (rule, _) in WITHHELD.items()}
         assert said == {name: (False, message) for name, (_, message) in WITHHELD.items()}
 
     def test_a_card_that_needs_an_inline_mode(self, devices):

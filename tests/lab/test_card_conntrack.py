@@ -1,10 +1,8 @@
 """Chains and connection tracking on the firmware model, which need the lean kernel."""
 
-import time
-
 import pytest
 
-from tests.lab.card_rig import COUNTER_AGE, endpoint, ethtool_counters, listen, offer, switchdev
+from tests.lab.card_rig import endpoint, ethtool_counters, listen, offer, switchdev
 
 FIREWALL = """
 table=0,ip,ct_state=-trk,actions=ct(table=1,zone=7,nat)
@@ -55,15 +53,11 @@ def test_an_established_connection_is_translated_in_hardware(card):
     card.sh("ip netns exec b python3 /run/server.py &")
     card.until("ip netns exec b ss -ltn | grep :5000")
     assert card.sh("ip netns exec a python3 -", stdin=CLIENT).out == "3\n"
-    time.sleep(COUNTER_AGE)
+    both_stages = (
+        "[.[] | select(any(.options.actions[]?; .stats.hw_packets >= 200)) | .chain > 0] | sort == [false, true]"
+    )
     for device in ("pf0vf0", "pf0vf1"):
-        filters = card.json(f"tc -s -j filter show dev {device} ingress")
-        busy = [
-            each["chain"] > 0
-            for each in filters
-            if any(action["stats"].get("hw_packets", 0) >= 200 for action in each.get("options", {}).get("actions", []))
-        ]
-        assert sorted(busy) == [False, True], filters
+        card.until(f"tc -s -j filter show dev {device} ingress | jq -e 'debug | {both_stages}'", timeout=15)
 
 
 def test_icmp_is_never_tracked_in_hardware(card):

@@ -76,7 +76,8 @@ def test_it_is_found_once_the_logs_are_gone(broken):
 
     broken.sh("journalctl --sync\n" + WRAP_LOG)
     assert "has logged" in evidence()
-    broken.sh("journalctl --rotate; journalctl --vacuum-time=1us; ip netns exec a ping -w30 192.0.2.2 > /dev/null &")
+    broken.sh("journalctl --rotate; journalctl --vacuum-time=1us")
+    broken.sh("ip netns exec a ping -b -i 0.1 -w 30 192.0.2.255 &> /dev/null &")
     assert evidence().startswith("packets from pf0vf0 were lost")
     mend(broken, doctor(broken, 1))
     assert findings(doctor(broken, 0)) == set()
