@@ -85,12 +85,13 @@ def test_guest_functions_tell_hardware_packets_from_software_ones(pair):
         devlink dev eswitch set pci/$LAB_PF1 mode switchdev
         udevadm settle
         uplink $LAB_PF1
+        ip link set p1 up
         skip=(skip_sw skip_hw)
         for vf in 0 1; do
-            vf_netns $LAB_PF1 $vf n$vf 192.0.2.1$vf/24
-            ip -n n$vf neighbour add 192.0.2.99 lladdr 02:00:00:00:00:99 dev nic
             rep=$(rep $LAB_PF1 $vf | tee /dev/stderr)
             ip link set $rep up
+            vf_netns $LAB_PF1 $vf n$vf 192.0.2.1$vf/24
+            ip -n n$vf neighbour add 192.0.2.99 lladdr 02:00:00:00:00:99 dev nic
             tc qdisc add dev $rep ingress
             tc filter add dev $rep ingress protocol ip flower ${skip[vf]} ip_proto udp action drop
             send_udp n$vf 192.0.2.99 2$vf 100
