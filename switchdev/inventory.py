@@ -46,6 +46,8 @@ def _complete(nic: Nic, all_links: Sequence[Link], ports: Ports) -> Nic:
         macs = (_ask(nic, partial(links.read_vf_macs, uplink)) if nic.vfs else None) or {}
         queues = _ask(nic, partial(ethtool.queues, uplink.name)) if nic.may_have_eswitch else None
         nic = replace(nic, ipv6=links.ipv6_enabled(uplink.name), queues=queues or Queues())
+        if nic.may_have_eswitch and (info := _ask(nic, partial(ethtool.driver_info, uplink.name))):
+            nic = replace(nic, driver_version=info[1], firmware_version=info[2])
     names = {index: link.name for index, link in found.items()}
     vfs = tuple(replace(vf, mac=macs.get(vf.index), representor=names.get(vf.index)) for vf in nic.vfs)
     return replace(nic, vfs=vfs)

@@ -102,6 +102,8 @@ class Nic:
     params_error: str | None = None  # set when `params` holds only those that could be asked for by name
     eswitch_needs_vfs: bool = False  # the driver may have an eswitch only while there are VFs
     mode_recreates_uplink: bool = False  # a change of eswitch mode replaces the uplink with a new device
+    driver_version: str | None = None  # this and the next as `ethtool -i` gives them; None where there is no eswitch
+    firmware_version: str | None = None
 
     @property
     def eswitch_hidden(self) -> bool:
@@ -153,6 +155,11 @@ class Inventory:
     @cached_property
     def link(self) -> dict[str, Link]:
         return {link.name: link for link in self.links}
+
+    @property
+    def eswitch_nics(self) -> list[Nic]:
+        """Those that have an eswitch, or may have one."""
+        return [nic for nic in self.nics if nic.may_have_eswitch or nic.eswitch_error]
 
     def find_nic(self, device: str, former_names: Mapping[str, str] | None = None) -> Nic | None:
         """The NIC that a config or an option names. A former name counts while no other device has taken it."""

@@ -25,7 +25,7 @@ _VALUES = frozenset(
         *("HealthReporter.name", "HealthReporter.device", "Policer.classifier", "Policer.conforming"),
     }
 )
-_VERSIONS = frozenset({"version", "release", "inhw"})
+_VERSIONS = frozenset({"version", "release", "inhw", "driver_version", "firmware_version"})
 _FLOWS = frozenset({"match", "actions", "openflow"})
 _UFIDS = frozenset({"ufid", "ufids", "looked_at", "openflow"})
 _MESSAGES = frozenset({"failures", "messages", "gaps"})  # and any field that is named for an error

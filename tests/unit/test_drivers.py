@@ -94,6 +94,7 @@ def tree(tmp_path, monkeypatch):
     monkeypatch.setattr(links, "read_vf_macs", lambda _: {})
     monkeypatch.setattr(ethtool, "tc_offload", lambda _: "off")
     monkeypatch.setattr(ethtool, "queues", lambda _: Queues())
+    monkeypatch.setattr(ethtool, "driver_info", lambda _: ("mlx5_core", "6.12.0", "16.35.4030"))
     monkeypatch.setattr(mlx5, "running_linux", lambda: tree.linux)
     monkeypatch.setattr(usage, "PROC", tmp_path / "proc")
     monkeypatch.setattr(usage, "NAMESPACES", tmp_path / "netns")

@@ -291,6 +291,12 @@ def test_a_version_loses_only_what_its_builder_added(version, expected):
     assert re.fullmatch(expected or re.escape(version), release)
 
 
+def test_the_cards_versions_survive():
+    sample = make.nic(HEALTHY, driver_version="24.10-1.1.4", firmware_version="16.35.4030 (MT_0000000080)")
+    nic = redact(of(sample), None, KEY).samples.after.host.inventory.nics[0]
+    assert (nic.driver_version, nic.firmware_version.split()[0]) == ("24.10-1.1.4", "16.35.4030")
+
+
 def test_redaction_that_would_change_a_verdict_is_refused(monkeypatch):
     monkeypatch.setattr(names, "_BY_KIND", {})
     with pytest.raises(BundleError, match="would change the verdicts"):

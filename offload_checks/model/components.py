@@ -1,0 +1,25 @@
+"""The versions of the four components that offload depends on."""
+
+from collections.abc import Iterable
+
+from offload_checks.model.host import HostState
+
+COMPONENTS = {"kernel": "the kernel", "driver": "the driver", "firmware": "the firmware", "ovs": "Open vSwitch"}
+
+
+def versions_of(host: HostState) -> dict[str, str]:
+    """One that could not be read is left out. Cards that differ give a list, so a host has one value for each."""
+    nics = host.inventory.eswitch_nics if host.inventory else []
+    found = {
+        "kernel": host.kernel.release,
+        "driver": _of_all(nic.driver_version and f"{nic.driver} {nic.driver_version}" for nic in nics),
+        "firmware": _of_all(nic.firmware_version for nic in nics),
+        "ovs": host.switch.version if host.switch else None,
+    }
+    return {component: version for component, version in found.items() if version}
+
+
+def _of_all(versions: Iterable[str | None]) -> str | None:
+    """A card that doesn't answer, as while its driver reloads, must not pass for a change."""
+    distinct = set(versions)
+    return None if None in distinct else ", ".join(sorted(filter(None, distinct)))
