@@ -1,19 +1,17 @@
 """`inhw explain`: why flows are on the CPU, from saved dumps or a bundle."""
 
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
 from agent.console.exits import Exit, Failure
+from agent.options import saved_files
 from agent.options.selection import selection_options
 from agent.options.shared import json_option
 
 if TYPE_CHECKING:
     from offload_checks.analysis.selection import Selection
-
-_STANDARD_INPUT = "-"
 
 
 def _version(_context: click.Context, _option: click.Parameter, value: str | None) -> str | None:
@@ -22,22 +20,6 @@ def _version(_context: click.Context, _option: click.Parameter, value: str | Non
     if value is not None and parse_ovs_version(value) is None:
         raise click.BadParameter(f"{value!r} is not a version such as 3.5 or 2.17.9. See `ovs-vswitchd --version`.")
     return value
-
-
-def _name(path: str) -> str:
-    return "standard input" if path == _STANDARD_INPUT else path
-
-
-def _read(path: str) -> bytes:
-    from offload_checks.dumps.limits import MAX_BYTES
-
-    try:
-        if path == _STANDARD_INPUT:
-            return sys.stdin.buffer.read(MAX_BYTES + 1) if sys.stdin else b""
-        with open(path, "rb") as file:
-            return file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise Failure(Exit.USAGE, f"{_name(path)}: {error.strerror}. Give a saved dump or a bundle.") from error
 
 
 @click.command("explain")
@@ -63,23 +45,16 @@ def command(
     any OVS log and dmesg lines among them. A FILE of - is standard input. Needs neither root nor OVS.
     """
     from agent.reports.explain import explain_dumps
-    from offload_checks.bundle import is_bundle
-    from offload_checks.causes.messages import recognise
-    from offload_checks.dumps.limits import BadDump
-    from offload_checks.dumps.saved import read_dump
 
     dumps = {}
     for path in dict.fromkeys(paths):
-        data = _read(path)
-        if is_bundle(data[:4096]):
+        data, name = saved_files.read(path), saved_files.name(path)
+        if saved_files.is_bundle(data):
             if len(paths) > 1:
-                raise Failure(Exit.USAGE, f"{_name(path)} is a bundle, which stands alone. Give it as the only file.")
+                raise Failure(Exit.USAGE, f"{name} is a bundle, which stands alone. Give it as the only file.")
             from agent.reports.bundle import explain_bundle
 
-            return explain_bundle(data, _name(path), as_json, selection)
-        try:
-            dumps[_name(path)] = read_dump(data, recognise)
-        except BadDump as error:
-            raise Failure(Exit.USAGE, f"{_name(path)}: {error}") from error
+            return explain_bundle(data, name, as_json, selection)
+        dumps[name] = saved_files.dump(data, name)
         del data
     return explain_dumps(dumps, ovs_version, as_json, show_all, selection)

@@ -1,5 +1,7 @@
 """What `inhw explain` prints for a bundle: the reports of `check` and `doctor`, from the samples in it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 from datetime import UTC, datetime
 
@@ -25,7 +27,7 @@ def bundle_lines(bundle: Bundle, report: Report, examination: Examination) -> li
     manifest = bundle.manifest
     return [
         f"{'Redacted bundle' if manifest.redacted else 'Bundle'} of {manifest.host}, "
-        f"taken {_taken(bundle)} by inhw {manifest.inhw}",
+        f"taken {taken(bundle)} by inhw {manifest.inhw}",
         *(f"  could not collect {source}: {reason}" for source, reason in manifest.failures.items()),
         *("", "== inhw check ==", ""),
         *check.report_lines(report, show_all=False),
@@ -40,14 +42,21 @@ def with_report(bundle: Bundle) -> Bundle:
     return replace(bundle, texts={"report.txt": report} | bundle.texts)
 
 
-def explain_bundle(data: bytes, name: str, as_json: bool, selection: Selection | None = None) -> Exit:
+@contextmanager
+def reading(data: bytes, name: str) -> Iterator[Bundle]:
+    """Judge the bundle inside this block, which bounds the memory and blames a fault on the file."""
     try:
         with bounded_for(data):
-            return _explain(read(data), as_json, selection)
+            yield read(data)
     except BundleError as error:
         raise Failure(Exit.USAGE, plain(f"{name}: {error}")) from error
     except OverflowError as error:
         raise Failure(Exit.USAGE, plain(f"{name}: {damaged(f'a number is out of range: {error}')}")) from error
+
+
+def explain_bundle(data: bytes, name: str, as_json: bool, selection: Selection | None = None) -> Exit:
+    with reading(data, name) as bundle:
+        return _explain(bundle, as_json, selection)
 
 
 def _explain(bundle: Bundle, as_json: bool, selection: Selection | None) -> Exit:
@@ -60,14 +69,14 @@ def _explain(bundle: Bundle, as_json: bool, selection: Selection | None) -> Exit
         show_json(
             check.report_json(report, show_all=True)
             | {"doctor": doctor.examination_json(examination)}
-            | {"bundle": asdict(bundle.manifest) | {"taken": _taken(bundle)}}
+            | {"bundle": asdict(bundle.manifest) | {"taken": taken(bundle)}}
         )
     else:
         show(bundle_lines(bundle, report, examination))
     return max(check.exit_status(report), doctor.exit_status(examination))
 
 
-def _taken(bundle: Bundle) -> str:
+def taken(bundle: Bundle) -> str:
     try:
         return f"{datetime.fromtimestamp(bundle.samples.after.time, UTC):%Y-%m-%dT%H:%M:%SZ}"
     except (ValueError, OSError) as error:

@@ -54,7 +54,7 @@ Take a dump as root while traffic runs, since OVS removes a flow after 10 idle s
 
 
 @dataclass(frozen=True)
-class _Explanation:
+class Explanation:
     NO_FLOWS = "No flow shows which traffic this concerns. Add `ovs-appctl dpctl/dump-flows -m`."
 
     dumps: dict[str, Dump]
@@ -129,10 +129,10 @@ class _Explanation:
 
 
 @dataclass(frozen=True)
-class _Narrowed(_Explanation):
+class _Narrowed(Explanation):
     NO_FLOWS = "No flow here carries this traffic. Dump with `ovs-appctl dpctl/dump-flows -m` while it runs."
 
-    whole: _Explanation
+    whole: Explanation
     selection: Selection
     kept: Chosen
 
@@ -148,7 +148,7 @@ class _Narrowed(_Explanation):
         return {message: weight for message, weight in weights if weight != "explained" or here[message] == weight}
 
 
-def _narrow(whole: _Explanation, selection: Selection) -> _Narrowed:
+def _narrow(whole: Explanation, selection: Selection) -> _Narrowed:
     """A line or a policer that names no port may concern any, and stays."""
     flows, ports = [verdict.flow for verdict in whole.verdicts], Ports(None)
     mentioned = {each.port for each in whole.messages if each.port} | {
@@ -169,17 +169,22 @@ def _narrow(whole: _Explanation, selection: Selection) -> _Narrowed:
     return _Narrowed(whole.dumps, whole.version, kept.verdicts, messages, policers, whole, selection, kept)
 
 
-def explain_dumps(
-    dumps: dict[str, Dump], ovs_version: str | None, as_json: bool, show_all: bool, selection: Selection | None = None
-) -> Exit:
+def explanation_of(dumps: dict[str, Dump], ovs_version: str | None) -> Explanation:
     lines = list(dict.fromkeys(line for dump in dumps.values() for line in dump.messages))
     messages = list(dict.fromkeys(filter(None, map(recognise, lines))))
     flows = combine(list(dumps.values()))
     policers = ahead_of_flower(dict.fromkeys(policer for dump in dumps.values() for policer in dump.policers), flows)
     version = ovs_version or common_version(list(dumps.values()))
-    explanation = _Explanation(dumps, version, diagnose(flows, None, lines, version), messages, policers)
+    explanation = Explanation(dumps, version, diagnose(flows, None, lines, version), messages, policers)
     if not (flows or messages or explanation.port_causes):
         raise Failure(Exit.USAGE, "\n".join(_nothing_found(dumps)))
+    return explanation
+
+
+def explain_dumps(
+    dumps: dict[str, Dump], ovs_version: str | None, as_json: bool, show_all: bool, selection: Selection | None = None
+) -> Exit:
+    explanation = explanation_of(dumps, ovs_version)
     if selection:
         explanation = _narrow(explanation, selection)
     if as_json:
@@ -198,7 +203,7 @@ def _nothing_found(dumps: dict[str, Dump]) -> Iterator[str]:
     yield _HOW_TO_DUMP
 
 
-def _show_json(explanation: _Explanation, show_all: bool) -> None:
+def _show_json(explanation: Explanation, show_all: bool) -> None:
     head = {
         "schema": 1,
         "status": explanation.status,
@@ -230,13 +235,13 @@ def _show_json(explanation: _Explanation, show_all: bool) -> None:
     sys.stdout.write("]}\n")
 
 
-def _causes_json(explanation: _Explanation) -> list[dict[str, Any]]:
+def _causes_json(explanation: Explanation) -> list[dict[str, Any]]:
     no_load = {"flows": 0, "software_packets": None, "software_rate": None}
     flowless = (cause_json(cause) | no_load for cause in explanation.flowless_causes)
     return sorted([*map(group_json, groups(explanation.verdicts)), *flowless], key=lambda cause: cause["expected"])
 
 
-def _lines(explanation: _Explanation, show_all: bool) -> Iterator[str]:
+def _lines(explanation: Explanation, show_all: bool) -> Iterator[str]:
     flows = summarize(explanation.verdicts)["flows"]
     unknown = f", {flows['unknown']:,} unknown" if flows["unknown"] else ""
     version = f" (judged for OVS {explanation.version})" if explanation.version else ""
@@ -273,7 +278,7 @@ def _flowless_lines(cause: Cause) -> list[str]:
     return [heading, f"  Evidence: {cause.evidence}", f"  Fix: {cause.fix}"]
 
 
-def _message_lines(explanation: _Explanation, limit: int | None) -> Iterator[str]:
+def _message_lines(explanation: Explanation, limit: int | None) -> Iterator[str]:
     weights = explanation.weights
     if weights:
         yield "Log lines that name a cause, though not its flow:"

@@ -48,7 +48,7 @@ def standing(cause: Cause) -> str | None:
     return "accepted" if accepted else "below the floor" if below_floor else "expected" if cause.expected else None
 
 
-def _cpu_packets(flow: Flow) -> int | None:
+def cpu_packets(flow: Flow) -> int | None:
     """Of a flow that has a cause: where the count is not split, the cause holds for every packet."""
     software = flow.software_packets
     return flow.packets if software is None else software
@@ -58,7 +58,7 @@ def _load(verdict: Verdict) -> tuple[bool, float, int]:
     flow = verdict.flow
     if verdict.cause is None:
         return False, flow.rate or 0, flow.packets or 0
-    return True, flow.software_rate or 0, _cpu_packets(flow) or 0
+    return True, flow.software_rate or 0, cpu_packets(flow) or 0
 
 
 def ranked(verdicts: Iterable[Verdict]) -> list[Verdict]:
@@ -74,7 +74,7 @@ def groups(verdicts: Iterable[Verdict]) -> list[Group]:
     """Rank by software packets a second, or by packets where there are no rates. Expected traffic comes last."""
     on_cpu = [verdict for verdict in verdicts if verdict.cause]
     pipelines = Pipelines(on_cpu)
-    own_packets, own_rates = pipelines.counted_once(_cpu_packets), pipelines.counted_once(software_rate)
+    own_packets, own_rates = pipelines.counted_once(cpu_packets), pipelines.counted_once(software_rate)
     members: defaultdict[tuple[object, ...], list[int]] = defaultdict(list)
     for index, verdict in enumerate(on_cpu):
         if cause := verdict.cause:
@@ -87,7 +87,7 @@ def groups(verdicts: Iterable[Verdict]) -> list[Group]:
         listed = ranked(each)
         if cause := (listed or each)[0].cause:
             packets, rate = round(sum(counts)) if counts else None, sum(rates) if rates else None
-            counted = (verdict.flow.software_rate if rates else _cpu_packets(verdict.flow) for verdict in each)
+            counted = (verdict.flow.software_rate if rates else cpu_packets(verdict.flow) for verdict in each)
             passed_on = not (rate if rates else packets) and any(counted)
             flows = sum(verdict.flow.count for verdict in each)
             quality = standing(cause) or cause.confidence
@@ -125,7 +125,7 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def _traffic(rate: float | None, packets: int | None) -> str:
+def traffic(rate: float | None, packets: int | None) -> str:
     if rate is not None:
         return f"{rate:,.0f} pps" if rate >= 10 else f"{rate:.1f} pps"
     return "no counters" if packets is None else count(packets, "packet")
@@ -138,8 +138,8 @@ def _flow_lines(verdict: Verdict, label: Callable[[str], str], evidence: str) ->
     )
     port = f"from {label(flow.in_port)}" if flow.in_port else f"block {flow.block}" if flow.block else None
     name = f"ufid:{flow.ufid}" if flow.ufid else flow.handle and f"pref {flow.priority} handle {flow.handle:#x}"
-    traffic = _traffic(flow.software_rate, _cpu_packets(flow))
-    yield "  - " + ", ".join(filter(None, (traffic, port, where, name or None)))
+    load = traffic(flow.software_rate, cpu_packets(flow))
+    yield "  - " + ", ".join(filter(None, (load, port, where, name or None)))
     if flow.match or flow.actions:
         yield f"    {brief_match(flow.match)} -> {flow.actions or '?'}"
     if verdict.cause and verdict.cause.evidence != evidence:
@@ -153,7 +153,7 @@ def cause_lines(verdicts: Iterable[Verdict], limit: int | None = 5, label: Calla
         quality = group.quality
         heading = f"{group.id}: {CAUSES[group.id].title}" + ("" if quality == "unknown" else f" ({quality})")
         counted = group.rate is not None or group.packets is not None
-        load = _traffic(group.rate, group.packets) + " on the CPU" * counted
+        load = traffic(group.rate, group.packets) + " on the CPU" * counted
         load = "whose packets are counted at an earlier stage" if group.passed_on else load
         lines += [""] * bool(lines)
         lines += [heading, f"  {count(group.flows, 'flow')}, {load}"]
