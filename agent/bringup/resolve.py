@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
+from agent.bringup.datapath import abandoned
 from agent.bringup.observe import UPLINK, Observed
 from store.config import BondConfig, Config, NicConfig, VfConfig
 from store.config.rules import Problem, repeats
@@ -153,13 +154,14 @@ def _multiport_problems(resolved: Resolved, host: Observed) -> Iterator[Problem]
 def _name_problems(config: Config, host: Observed) -> Iterator[Problem]:
     if (switch := host.switch) is None:
         return
+    taken = host.inventory.link.keys() - {link.name for link in abandoned(host) if link.kind == "openvswitch"}
     for index, bridge in enumerate(config.bridges):
         where, present = f"bridge[{index}].name", switch.bridge.get(bridge.name)
         if present and present.datapath_type not in ("", "system"):
             yield where, f"{bridge.name} uses the {present.datapath_type} datapath. tc offload needs the kernel's."
         elif not present and bridge.external:
             yield where, f"{bridge.name} is external, and doesn't exist. Start the tool that owns it first."
-        elif not present and (bridge.name in host.inventory.link or bridge.name in switch.interface):
+        elif not present and (bridge.name in taken or bridge.name in switch.interface):
             yield where, f"{bridge.name} exists and is not an Open vSwitch bridge. Choose another name."
     for index, tunnel in enumerate(config.tunnels):
         if tunnel.name in host.inventory.link:

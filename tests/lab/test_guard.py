@@ -219,3 +219,19 @@ def test_a_port_with_a_lower_mtu_does_not_shrink_a_vlan_on_the_bridge(hv, inhw):
     assert refusals(hv, inhw, "apply", uplink_bridge="br-up") == ["x200 has MTU 1600"]
     assert inhw("apply --force", uplink_bridge="br-up")[0] == 0
     hv.until("ip link show x200 | grep 'mtu 1500'", timeout=10)
+
+
+def test_apply_brings_the_host_back_after_the_database_is_lost(hv, inhw):
+    assert inhw("apply", uplink_bridge="br-up")[0] == 0
+    hv.sh("ip link set br0 down")  # as a new one is, since the config gives it no address
+    before = state(hv)
+    hv.sh("""
+        systemctl stop openvswitch-switch ovs-vswitchd ovsdb-server
+        rm /var/lib/openvswitch/conf.db
+        systemctl start openvswitch-switch
+        ip link add link br-up name x200 type vlan id 200
+    """)
+    assert refusals(hv, inhw, "apply", uplink_bridge="br-up") == ["br-up has x200 on top of it"]
+    hv.sh("ip link del x200")
+    status, output = inhw("apply", uplink_bridge="br-up")
+    assert (status, set(state(hv)) ^ set(before)) == (0, set()), output

@@ -1,13 +1,17 @@
 """What a plan would cut, for networks built from values. The lab holds the same rules against the kernel."""
 
+from dataclasses import replace
+
 import pytest
 
 from agent.bringup import guard, rollback
+from agent.bringup.planner import draw_up
 from agent.bringup.repair import repair
 from ovs_flows.changes import PortSpec
 from store import lock
 from store.config import parse
 from switchdev import namespaces, network_reader
+from switchdev.model import Link
 from switchdev.namespaces import Namespace
 from switchdev.network import Address, Device, DeviceId, Hop, Network, Route
 from tests.unit import simulated_host
@@ -213,6 +217,22 @@ def test_a_rollback_puts_back_only_what_the_change_can_cut():
     machine, ours, theirs = host_with(""), route("p0", via="fe80::1"), route("p1", via="fe80::1")
     host = machine.observe(True)
     assert rollback.at_risk(machine.plan(PLAIN), host, network_of(host, ours, theirs)) == Network(routes=(ours,))
+
+
+def test_after_a_lost_database_the_bridges_device_is_made_anew():
+    host = host_with(ON_BRIDGE).observe(True)
+    host = replace(host, switch=replace(host.switch, bridges=(), other_config={}), offloading=False)
+    host = replace(host, inventory=replace(host.inventory, links=(*host.inventory.links, Link("ovs-system", 99))))
+    steps = draw_up(parse(ON_BRIDGE), host).steps
+    assert [step.description for step in steps if step.target == "br0"] == [
+        "br0: create the bridge",
+        "br0: set the link up",
+        "br0: add address 198.51.100.1/24",
+    ]
+    assert [step.key.item for step in steps if step.kind == "tc-sweep"] == ["p0", "pf0vf0", "pf0vf1"]
+    assert guard.objections(steps, host, network_of(host)) == []
+    (objection,) = guard.objections(steps, host, network_of(host, upper("br0.200", "br0")))
+    assert objection.startswith("br0 has br0.200 on top of it")
 
 
 def test_a_namespace_is_found_by_whatever_holds_it(monkeypatch, tmp_path):
