@@ -43,6 +43,11 @@ def plan_removals(draft: Draft) -> None:
         master = draft.value(key)
         if isinstance(master, str) and (master != bond or Key(Kind.BOND, name=master) in rebuilt):
             draft.set(key, None, disruptive=True, strands=master)
+        elif bond and (link := link_of(draft.host, key)) and _is_our_port(draft, link.name):
+            # The kernel lets no bond take a port of Open vSwitch.
+            draft.set(Key(Kind.PORT, name=link.name), None, disruptive=True)
+            if draft.host.offloading:
+                draft.set(Key(Kind.TC_SWEEP, item=link.name), True)
     for key in rebuilt:
         draft.set(key, None, disruptive=True, strands=key.name)
         draft.remake_device(key)
@@ -110,6 +115,11 @@ def _carries_others(draft: Draft, key: Key) -> bool:
     switch = draft.host.switch
     bridged = switch is not None and link.name in switch.port and not is_ours(switch.port[link.name][1])
     return addressed or stacked or bridged or draft.sibling(key, Kind.BOND_MEMBER) is not None
+
+
+def _is_our_port(draft: Draft, name: str) -> bool:
+    switch = draft.host.switch
+    return switch is not None and name in switch.port and is_ours(switch.port[name][1])
 
 
 def _is_changing(draft: Draft, bond: BondConfig, members: tuple[Nic, ...]) -> bool:

@@ -208,6 +208,16 @@ def test_a_bond_on_someones_bridge_may_be_made_anew_but_not_deleted():
     assert (refused(machine, OTHER_MODE), refused(machine, "")) == ([], ["bond0 has a place in br-ex"])
 
 
+def test_an_uplink_leaves_its_bridge_before_it_joins_a_bond():
+    machine = host_with(ON_BRIDGE)
+    kinds = [step.kind for step in machine.plan(BONDED) if "p0" in (step.target, step.key.item)]
+    assert [kind for kind in kinds if kind in ("port", "tc-sweep", "bond-member")] == [
+        "port",
+        "tc-sweep",
+        "bond-member",
+    ]
+
+
 def test_a_routers_table_is_not_listed_whole():
     found = refused(PLAIN, ON_BRIDGE, *(route("p0", f"10.{n // 256}.{n % 256}.0/24") for n in range(2010)))
     assert (len(found), found[-1]) == (11, "p0 has 2,000 more routes")
