@@ -3,11 +3,17 @@
 Each test starts from the same config with nothing foreign on it.
 """
 
+import collections
+import os
+import random
+
 import pytest
 
 from tests.lab.bringup_rig import Saboteur, configure, state
-from tests.lab.foreign_rig import CLEAR, NAMESPACE, OWN_ADDRESSES, foreign
+from tests.lab.foreign_rig import CLEAR, NAMESPACE, OWN_ADDRESSES, Stacker, foreign, harmed
 
+SEED = int(os.environ.get("INHW_SEED", "1"))
+ROUNDS = 30
 CHOICES = {
     "bond": ["active-backup", "balance-xor", None],
     "address": [*OWN_ADDRESSES, None],
@@ -235,3 +241,31 @@ def test_apply_brings_the_host_back_after_the_database_is_lost(hv, inhw):
     hv.sh("ip link del x200")
     status, output = inhw("apply", uplink_bridge="br-up")
     assert (status, set(state(hv)) ^ set(before)) == (0, set()), output
+
+
+def test_random_changes_among_random_foreign_things_are_refused_or_harmless(hv, inhw):
+    """INHW_SEED chooses another run."""
+    chance, applied, verdicts, faults = random.Random(SEED), dict(BASE), collections.Counter(), []
+    stacker = Stacker(chance)
+    for _ in range(ROUNDS):
+        devices = hv.sh(f"{CLEAR}\nls /sys/class/net").out.split()
+        devices = [name for name in devices if name in ("p0", "p1") or name.startswith(("pf0", "bond0", "br"))]
+        script = "".join(stacker.script(chance.choice(devices)) for _ in range(chance.randint(1, 2)))
+        hv.sh(script)
+        before = foreign(hv)
+        wanted = applied | {
+            key: chance.choice([value for value in CHOICES[key] if value != applied[key]])
+            for key in chance.sample(sorted(CHOICES), chance.randint(1, 2))
+        }
+        command = "reset" if chance.random() < 0.15 else "apply"
+        _, output = inhw(command, **wanted)
+        assert output, hv.read("/root/saboteur.log")
+        verdict = "refused" if output["refusals"] else "failed" if output["error"] else "done"
+        verdicts[verdict, bool(before)] += 1
+        print(f"{applied} -> {command} {wanted}\n{script}{verdict}: {output['refusals'] or output['error']}\n")
+        if (lost := harmed(before, foreign(hv))) or verdict == "failed" or (verdict == "refused" and not before):
+            faults.append((applied, command, wanted, script, lost, output["refusals"], output["error"]))
+        if verdict == "done" and command == "apply":
+            applied = wanted
+    assert faults == []
+    assert min(verdicts["refused", True], verdicts["done", True]) >= ROUNDS // 6, verdicts
