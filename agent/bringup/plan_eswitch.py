@@ -161,8 +161,7 @@ def _set_encap(draft: Draft, nic: Nic, again: bool = False) -> None:
 
 
 def _set_mode(draft: Draft, nic: Nic, mode: str) -> None:
-    strands = nic.uplink if nic.mode_recreates_uplink else None
-    draft.set(Key(Kind.ESWITCH_MODE, nic.pci), mode, disruptive=True, endangers=_addresses(nic), strands=strands)
+    draft.set(Key(Kind.ESWITCH_MODE, nic.pci), mode, disruptive=True, endangers=_addresses(nic))
     draft.remake(partial(is_lost_with_mode, draft.host, nic))
 
 

@@ -37,26 +37,26 @@ def plan_removals(draft: Draft) -> None:
     """What has to go before its successor comes: deleting an address takes later ones in its subnet along."""
     for key, present in draft.each(Kind.ADDRESS):
         if not present and draft.value(key) is True:
-            draft.set(key, False, disruptive=True, strands=_name(draft, key))
+            draft.set(key, False, disruptive=True)
     rebuilt = [key for key, mode in draft.each(Kind.BOND) if draft.value(key) not in (None, mode)]
     for key, bond in draft.each(Kind.BOND_MEMBER):
         master = draft.value(key)
         if isinstance(master, str) and (master != bond or Key(Kind.BOND, name=master) in rebuilt):
-            draft.set(key, None, disruptive=True, strands=master)
+            draft.set(key, None, disruptive=True)
         elif bond and (link := link_of(draft.host, key)) and _is_our_port(draft, link.name):
             # The kernel lets no bond take a port of Open vSwitch.
             draft.set(Key(Kind.PORT, name=link.name), None, disruptive=True)
             if draft.host.offloading:
                 draft.set(Key(Kind.TC_SWEEP, item=link.name), True)
     for key in rebuilt:
-        draft.set(key, None, disruptive=True, strands=key.name)
+        draft.set(key, None, disruptive=True)
         draft.remake_device(key)
 
 
 def plan_bonds(draft: Draft, regrouped: Bonds, stuck: Bonds) -> None:
     """`stuck` bonds are complete but have no LAG."""
     for key, enabled in draft.each(Kind.IPV6):
-        draft.set(key, enabled, strands=None if enabled else _name(draft, key))
+        draft.set(key, enabled)
     for key, mode in draft.each(Kind.BOND):
         draft.set(key, mode)
     for key, up in draft.each(Kind.LINK_UP):
@@ -70,7 +70,7 @@ def plan_bonds(draft: Draft, regrouped: Bonds, stuck: Bonds) -> None:
         draft.set(key, bond.name)
     for key, name in draft.each(Kind.BOND_MEMBER):
         link = link_of(draft.host, key)
-        draft.set(key, name, disruptive=link is not None and link.up, strands=_name(draft, key))
+        draft.set(key, name, disruptive=link is not None and link.up)
     for bond, members in regrouped:
         for nic in members if bond.external else ():
             draft.set(Key(Kind.BOND_WAIT, nic.pci, name=bond.name), True)
@@ -136,7 +136,3 @@ def _lag(draft: Draft, members: tuple[Nic, ...]) -> bool:
 def _lag_impossible(members: tuple[Nic, ...]) -> bool:
     """Then unbinding the VFs for another try would cut their traffic for nothing."""
     return any(nic.lag_state == "unsupported" for nic in members)
-
-
-def _name(draft: Draft, key: Key) -> str | None:
-    return link.name if (link := link_of(draft.host, key)) else None

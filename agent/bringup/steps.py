@@ -61,7 +61,6 @@ class Step:
     accepts: tuple[State, ...] = ()  # values that serve as well as `after`
     optional: bool = False  # the run goes on if the driver can't do it
     endangers: tuple[str, ...] = ()  # the VFs that must not be in use, by PCI address
-    strands: str | None = None  # the device whose addresses and routes stop working
     keeps: bool = False  # it only puts back what a mode change has reset
 
     @property
