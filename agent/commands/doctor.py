@@ -15,7 +15,7 @@ _LOAD_SECONDS, _FIRMWARE_SECONDS = 1, 60
 @config_option
 @json_option
 def command(config_path: Path | None, as_json: bool) -> Exit:
-    """Check the NIC, the kernel, Open vSwitch and the tunnels for what stops offload.
+    """Check the NIC, the kernel, Open vSwitch, OVN and the tunnels for what stops offload.
 
     Changes nothing, and needs no config. Exits with 1 on a finding, and with 3 when any check could not run.
     """
@@ -24,6 +24,8 @@ def command(config_path: Path | None, as_json: bool) -> Exit:
     from offload_checks.collect.commands import run_all
     from offload_checks.collect.sources.cards import firmware_queries, with_firmware, with_health
     from offload_checks.doctor import examine
+    from offload_checks.origins.tracer import Tracer
+    from ovs_flows.chassis import DISCOVER
     from store.journal import former_names
     from switchdev.model import Inventory
 
@@ -32,6 +34,7 @@ def command(config_path: Path | None, as_json: bool) -> Exit:
     before, after = take_samples(_LOAD_SECONDS, tunnels=True)
     queries = firmware_queries(after.host.inventory)
     after = with_firmware(with_health(after), queries, run_all(list(queries.values()), _FIRMWARE_SECONDS))
+    after = Tracer(DISCOVER).surveyed(after)
     devices = [nic.device for nic in config.nics] if config else []
     examination = examine(before, after, (after.host.inventory or Inventory()).addresses_of(devices, former_names()))
     show_either(as_json, examination_json(examination), examination_lines(examination))

@@ -21,7 +21,7 @@ def examination_json(examination: Examination) -> dict[str, Any]:
 
 def examination_lines(examination: Examination) -> list[str]:
     lines = []
-    for finding in examination.findings:
+    for finding in (*examination.findings, *examination.notes):
         heading = f"{finding.severity}: {finding.id} ({finding.subject})"
         lines += [heading, f"  Evidence: {finding.evidence}", f"  Fix: {finding.fix}", ""]
     by_reason = defaultdict(list)

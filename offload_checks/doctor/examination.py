@@ -29,6 +29,7 @@ class Examination:
     findings: tuple[Finding, ...]  # errors first; one at most for each id and subject
     unchecked: tuple[Unchecked, ...]
     checks: int
+    notes: tuple[Finding, ...] = ()  # they change no exit status
 
 
 def examine(
@@ -45,4 +46,5 @@ def examine(
         except (CannotCheck, NotRead) as gap:
             unchecked.append(Unchecked(check.id, str(gap)))
     ranked = sorted(findings.values(), key=lambda finding: finding.severity != "error")
-    return Examination(tuple(ranked), tuple(unchecked), len(checks))
+    faults, notes = (tuple(each for each in ranked if (each.severity == "note") == noted) for noted in (False, True))
+    return Examination(faults, tuple(unchecked), len(checks), notes)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from shlex import quote
 
-from offload_checks.causes.advice import advise, label
+from offload_checks.causes.advice import Advice, advise, label
 from offload_checks.causes.ovn_settings import MANAGEMENT_PORT
 from offload_checks.causes.table import Clue
 from offload_checks.doctor.facts import CannotCheck, Facts, Problem, Problems, problems
@@ -23,15 +23,19 @@ def _survey(facts: Facts) -> Origins:
 
 def _problem(origin: Origin, survey: Origins) -> Problem:
     advice = advise(origin, survey)
-    if len(origin.objects) == 1 and (origin.objects[0].name or origin.objects[0].uuid):
-        subject = label(origin.objects[0])
-    else:
-        cookies = [rule.cookie for rule in origin.rules if advice.lookup or origin.objects]
-        subject = f"cookie {cookies[0]:08x}" if len(cookies) == 1 else "ovn"
     owners = "".join(f" Owner: {owner}." for owner in advice.owners[:3])
-    return Problem(
-        subject, f"{advice.subject}. {advice.effect}{owners}", f"{advice.fix} {advice.lookup or ''}".rstrip()
-    )
+    fix = f"{advice.fix} {advice.lookup or ''}".rstrip()
+    return Problem(_subject(origin, advice), f"{advice.subject}. {advice.effect}{owners}", fix)
+
+
+def _subject(origin: Origin, advice: Advice) -> str:
+    """It must tell the findings of one check apart. Neutron gives one name to all the ACLs that a log covers."""
+    first = origin.objects[0] if origin.objects else None
+    if first and first.name and first.table == "ACL" and first.uuid:
+        return f"{label(first)}, {first.uuid[:8]}"
+    if first and (first.name or first.uuid) and not advice.lookup:
+        return label(first)
+    return f"cookie {origin.rules[0].cookie:08x}" if origin.rules and (first or advice.lookup) else "ovn"
 
 
 def setting(name: str) -> Callable[[Facts], Problems]:
@@ -42,10 +46,13 @@ def setting(name: str) -> Callable[[Facts], Problems]:
     return check
 
 
-def invalid_state(facts: Facts) -> Problems:
-    found = list(setting("ovn-ct-inv")(facts))
-    if found and any(not driver_of(nic).follows_flow_rules for nic in facts.switchdev_nics):
-        yield from found
+def setting_that_mlx5_takes(name: str) -> Callable[[Facts], Problems]:
+    def check(facts: Facts) -> Problems:
+        found = list(setting(name)(facts))
+        if found and any(not driver_of(nic).follows_flow_rules for nic in facts.switchdev_nics):
+            yield from found
+
+    return check
 
 
 def internal_port(facts: Facts) -> Problems:
@@ -75,4 +82,6 @@ def unread_database(facts: Facts) -> Problems:
     for name in ("southbound", "northbound"):
         if name in gaps:
             lost = "objects go unnamed" if name == "southbound" else "ACL labels go unchecked, and some owners unnamed"
-            yield Problem(name, f"it was not read, so {lost}: {gaps[name]}", "See [ovn] in the config's manual.")
+            yield Problem(
+                name, f"it was not read, so {lost}: {gaps[name]}", "Say how to reach it under [ovn] in the config."
+            )

@@ -4,12 +4,12 @@ from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 from offload_checks.causes import host_rules
-from offload_checks.doctor import bonds, firmware, load, nic, ovs, slow_path, software, tunnels, underlay
+from offload_checks.doctor import bonds, firmware, load, nic, ovn, ovs, slow_path, software, tunnels, underlay
 from offload_checks.doctor.facts import Facts, Problems
 
 # "error": traffic is lost or stays on the CPU. "warning": some traffic may, depending on what the host carries.
-# `inhw check` reports the errors too.
-Severity = Literal["error", "warning"]
+# `inhw check` reports the errors too. "note": few hosts suffer from it, so it is shown but is no finding.
+Severity = Literal["error", "warning", "note"]
 
 
 class Check(NamedTuple):
@@ -39,6 +39,8 @@ CHECKS = (
     Check("ovs-matches-tunnel-flags", "warning", software.tunnel_flags),
     Check("offload-off", "error", ovs.offload_off),
     Check("tc-policy-skip-hw", "error", ovs.skip_hw_policy),
+    Check("tc-policy-skip-sw", "warning", ovn.skip_sw_policy),
+    Check("bridge-samples", "warning", ovn.sampling_bridges),
     Check("flow-limit-near", "warning", ovs.flow_limit),
     Check("port-without-qdisc", "error", ovs.port_without_qdisc),
     Check("policer-ahead", "error", ovs.policer_ahead),
@@ -58,6 +60,28 @@ CHECKS = (
     Check("tunnel-without-qdisc", "error", ovs.tunnel_without_qdisc),
     Check("gre-checksum-unasked", "error", tunnels.unasked_gre_checksum),
     Check("gre-options-unoffloadable", "warning", tunnels.gre_options),
+    Check("ovn-gateway-mtu-match", "warning", ovn.setting("ovn-gateway-mtu-match")),
+    Check("ovn-gateway-mtu", "warning", ovn.setting("ovn-gateway-mtu")),
+    Check("ovn-acl-log", "warning", ovn.setting("ovn-acl-log")),
+    Check("ovn-acl-sample", "warning", ovn.setting("ovn-acl-sample")),
+    Check("ovn-drop-sample", "warning", ovn.setting("ovn-drop-sample")),
+    Check("ovn-acl-ct-translation", "warning", ovn.setting("ovn-acl-ct-translation")),
+    Check("ovn-qos-rate", "warning", ovn.setting("ovn-qos-rate")),
+    Check("ovn-port-qos", "warning", ovn.setting("ovn-port-qos")),
+    Check("ovn-packet-mark", "warning", ovn.setting("ovn-packet-mark")),
+    Check("ovn-ecmp-hash", "warning", ovn.setting("ovn-ecmp-hash")),
+    Check("ovn-lb-snat", "warning", ovn.setting("ovn-lb-snat")),
+    Check("ovn-router-uncommitted", "warning", ovn.setting("ovn-router-uncommitted")),
+    Check("ovn-nat-zones", "warning", ovn.setting("ovn-nat-zones")),
+    Check("ovn-unknown-mac", "warning", ovn.setting("ovn-unknown-mac")),
+    Check("ovn-internal-port", "warning", ovn.internal_port),
+    Check("ml2-egress-flood", "warning", ovn.setting("ml2-egress-flood")),
     Check("cpu-saturated", "warning", load.saturated_cpu),
+    Check("ovn-lb-hash", "note", ovn.setting("ovn-lb-hash")),
+    Check("ovn-stateless-nat", "note", ovn.setting("ovn-stateless-nat")),
+    Check("ovn-acl-label", "note", ovn.setting("ovn-acl-label")),
+    Check("ovn-snat-twice", "note", ovn.setting_that_mlx5_takes("ovn-snat-twice")),
+    Check("ovn-ct-inv", "note", ovn.setting_that_mlx5_takes("ovn-ct-inv")),
+    Check("ovn-database-unread", "note", ovn.unread_database),
 )
 FINDING_IDS = tuple(check.id for check in CHECKS)

@@ -19,6 +19,7 @@ from ovs_flows.model import Bridge, Interface, Port
 from switchdev.model import Eswitch, HealthReporter
 from tests.unit import doctor_hosts as make
 from tests.unit.doctor_hosts import OPTIONS, PEER, PF0, PF1, decap, encap, flow, port, without
+from tests.unit.test_doctor_ovn import PROVOKED
 
 HOST = make.healthy()
 VXLAN = "vxlan_sys_4789"
@@ -212,12 +213,12 @@ def test_a_fix_is_safe_to_paste():
 
 
 def test_every_finding_is_provoked_above():
-    assert {fault[0] for fault in FAULTS} | {"nic-missing"} == set(FINDING_IDS)
+    assert {fault[0] for fault in FAULTS} | {"nic-missing", *PROVOKED} == set(FINDING_IDS)
 
 
 def test_the_manual_lists_every_finding_with_its_severity():
     manual = (Path(__file__).parents[2] / "docs/doctor.md").read_text()
-    rows = re.findall(r"^\| `([a-z-]+)` \| (error|warning) \|", manual, re.M)
+    rows = re.findall(r"^\| `([a-z0-9-]+)` \| (error|warning|note) \|", manual, re.M)
     assert rows == [(check.id, check.severity) for check in CHECKS]
 
 
@@ -280,6 +281,7 @@ def test_the_whole_report():
         "findings": ({"id": "mtu-headroom", "severity": "warning", "subject": "p0", "evidence": evidence, "fix": fix},),
         "unchecked": ({"check": "cpu-saturated", "reason": "a load takes two samples, and there was one"},),
         "checks": len(CHECKS),
+        "notes": (),
     }
 
 
