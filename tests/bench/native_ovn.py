@@ -58,8 +58,9 @@ def chassis(directory: Path, ports):
             servers.extend([process] * program.startswith("ovs"))
 
         for name, schema in SCHEMAS.items():
-            sh(f"ovsdb-tool create {directory}/{name} {root.root()}/usr/share/{schema}.ovsschema")
-            start("ovsdb-server", f"{directory}/{name}", f"--remote=punix:{directory}/{name}.sock")
+            path = directory / name
+            sh(f"ovsdb-tool create {path} {root.root()}/usr/share/{schema}.ovsschema")
+            start("ovsdb-server", str(path), f"--remote=punix:{path}.sock", f"--unixctl={path}.ctl")
             _wait_for(directory / f"{name}.sock")
         south = f"unix:{directory}/ovnsb_db.sock"
         sh("ovs-vsctl --no-wait init; ovn-nbctl init; ovn-sbctl init")
