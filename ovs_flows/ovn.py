@@ -50,10 +50,10 @@ def _keys(access: Access) -> Keys | None:
     root, arguments = _controller()
     (rows,) = read_tables({"SSL": list(_KEY_OPTIONS)}, access.timeout)
     files = rows[0] if rows else _options(arguments)
-    if not all(files.get(name) for name in _KEY_OPTIONS):
-        return None
     # ovn-controller may run in a container, with files of its own.
-    return Keys(*(files[name] if files[name] == "none" else f"{root}{files[name]}" for name in _KEY_OPTIONS))
+    found = {name: path if path == "none" else f"{root}{path}" for name in _KEY_OPTIONS if (path := files.get(name))}
+    chosen = [getattr(access, name) or found.get(name, "") for name in _KEY_OPTIONS]
+    return Keys(*chosen) if all(chosen) else None
 
 
 def _controller() -> tuple[str, list[str]]:

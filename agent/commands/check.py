@@ -9,7 +9,7 @@ from agent.console.exits import Exit, require_root
 from agent.console.terminal import complain, show, show_json
 from agent.options.policy import chosen_policy, floor_option
 from agent.options.selection import selection_options
-from agent.options.shared import Number, config_option, json_option, number_option
+from agent.options.shared import Number, config_option, json_option, number_option, usable_config
 
 if TYPE_CHECKING:
     from offload_checks.analysis.selection import Selection
@@ -46,14 +46,15 @@ def command(
     Changes nothing, and needs no config, though one can accept causes. Exits with 1 on a finding, and with 3
     when any part of the host could not be inspected.
     """
+    from agent.options.ovn import access_of
     from agent.reports.check import exit_status, failure_messages, report_json, report_lines
     from offload_checks.check import watch
 
     if floor and not interval:
         raise click.UsageError("--floor is a rate, and --interval 0 gives none. Leave out one of them.")
-    policy = chosen_policy(config_path, floor)
+    policy, access = chosen_policy(config_path, floor), access_of(usable_config(config_path))
     require_root("check")
-    report = watch(interval, trace, aggregate=not show_all, policy=policy, selection=selection)
+    report = watch(interval, trace, aggregate=not show_all, policy=policy, access=access, selection=selection)
     if as_json:
         show_json(report_json(report, show_all))
     else:

@@ -19,13 +19,13 @@ def command(config_path: Path | None, as_json: bool) -> Exit:
 
     Changes nothing, and needs no config. Exits with 1 on a finding, and with 3 when any check could not run.
     """
+    from agent.options.ovn import access_of
     from agent.reports.doctor import examination_json, examination_lines, exit_status
     from offload_checks.check import take_samples
     from offload_checks.collect.commands import run_all
     from offload_checks.collect.sources.cards import firmware_queries, with_firmware, with_health
     from offload_checks.doctor import examine
     from offload_checks.origins.tracer import Tracer
-    from ovs_flows.chassis import DISCOVER
     from store.journal import former_names
     from switchdev.model import Inventory
 
@@ -34,7 +34,7 @@ def command(config_path: Path | None, as_json: bool) -> Exit:
     before, after = take_samples(_LOAD_SECONDS, tunnels=True)
     queries = firmware_queries(after.host.inventory)
     after = with_firmware(with_health(after), queries, run_all(list(queries.values()), _FIRMWARE_SECONDS))
-    after = Tracer(DISCOVER).surveyed(after)
+    after = Tracer(access_of(config)).surveyed(after)
     devices = [nic.device for nic in config.nics] if config else []
     examination = examine(before, after, (after.host.inventory or Inventory()).addresses_of(devices, former_names()))
     show_either(as_json, examination_json(examination), examination_lines(examination))

@@ -16,7 +16,7 @@ from agent.console.streams import output_error
 from agent.console.terminal import show, show_json, width_of
 from agent.options.policy import chosen_policy, floor_option
 from agent.options.selection import selection_options
-from agent.options.shared import Number, config_option, json_option, number_option
+from agent.options.shared import Number, config_option, json_option, number_option, usable_config
 
 if TYPE_CHECKING:
     from offload_checks.analysis.acceptance import Policy
@@ -46,14 +46,14 @@ def command(
 
     Press q to quit. When the output is not a terminal, frames follow one another; with --json, one a line.
     """
+    from agent.options.ovn import access_of
     from agent.reports.check import exit_status, report_json
     from agent.reports.top import screen
     from offload_checks.origins.tracer import PATIENCE, Tracer
-    from ovs_flows.chassis import DISCOVER
 
-    policy = chosen_policy(config_path, floor)
+    policy, access = chosen_policy(config_path, floor), access_of(usable_config(config_path))
     require_root("top")
-    reports = _reports(policy, Tracer(DISCOVER, None if count else PATIENCE), selection)
+    reports = _reports(policy, Tracer(access, None if count else PATIENCE), selection)
     report = next(reports)
     if sys.stdout.isatty() and not as_json and count is None and os.environ.get("TERM") != "dumb":
         _watch(reports, interval)

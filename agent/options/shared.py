@@ -8,6 +8,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
+from agent.console.terminal import complain
+from store.errors import ConfigError
+
 if TYPE_CHECKING:
     from store.config import Config
 
@@ -41,6 +44,17 @@ def required_config(path: Path | None) -> "Config":
 def optional_config(path: Path | None) -> "Config | None":
     """None when no file was named and the default one doesn't exist. A named file must exist."""
     return required_config(path) if path or os.path.lexists(DEFAULT_CONFIG) else None
+
+
+def usable_config(path: Path | None) -> "Config | None":
+    """A host must stay open to inspection while its config is broken. A file that was named must be right."""
+    try:
+        return optional_config(path)
+    except ConfigError as error:
+        if path:
+            raise
+        complain(f"{error}\ngoing on without the config.")
+        return None
 
 
 _CONFIG: dict[str, Any] = {

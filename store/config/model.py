@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Annotated
 
 from store.config import values
+from store.config.ovn import OvnConfig
 
 Name = Annotated[str, values.name]
 Device = Annotated[str, values.device]
@@ -108,6 +109,7 @@ class Config:
     tunnels: tuple[TunnelConfig, ...] = field(default=(), metadata={"key": "tunnel"})
     ovs: OvsConfig = OvsConfig()
     metrics: MetricsConfig = MetricsConfig()
+    ovn: OvnConfig = field(default_factory=OvnConfig, compare=False)  # it asks nothing of the host
     source: str = field(default="config", compare=False, metadata={"key": None})  # the file's name, for messages
 
     @property

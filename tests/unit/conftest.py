@@ -24,3 +24,4 @@ def away_from_the_host(monkeypatch, tmp_path_factory):
     monkeypatch.setattr(lease_locks, "DIRECTORY", nowhere / "run")
     monkeypatch.delenv("COLUMNS", raising=False)
     monkeypatch.setenv("OVS_RUNDIR", str(nowhere))
+    monkeypatch.setenv("OVN_RUNDIR", str(nowhere))

@@ -6,11 +6,15 @@ import subprocess
 
 import pytest
 
+from agent.options.ovn import access_of
+from agent.options.shared import usable_config
 from ovs_flows import ovn
 from ovs_flows.chassis import Access
 from ovs_flows.errors import OvsError
 from ovs_flows.model import Switch
 from ovs_flows.remote import Query
+from store.config import parse
+from store.errors import ConfigError
 from tests.unit.ovsdb_server import Server, uuid
 
 ROWS = {"ACL": [{"_uuid": uuid(number), "name": f"acl{number}", "priority": number % 2} for number in range(1, 9)]}
@@ -130,6 +134,8 @@ def test_tls_keys_come_from_the_config_the_ssl_table_or_ovn_controllers_command_
 
     local = serve("Open_vSwitch", {"SSL": [{"_uuid": uuid(1), **keys(pki)}]}, tmp_path / "db.sock")
     assert names(ids) == ["acl3"]
+    with pytest.raises(OvsError, match="not trusted"):
+        names(ids, ca_cert=f"{pki}/theirs.pem")
 
     local.tables["SSL"] = []
     with pytest.raises(OvsError, match=r"found no key. Set private_key, certificate and ca_cert under \[ovn\]"):
@@ -155,3 +161,24 @@ def test_a_key_that_does_not_fit_is_named(serve, pki, own, trusted, message):
     with pytest.raises(OvsError, match=message):
         names({"ovn-remote": server.remote}, **keys(pki, own, trusted))
     assert server.requests == []
+
+
+def test_the_configs_keys_say_how_to_connect_and_ask_nothing_of_the_host():
+    assert access_of(None) == access_of(parse("")) == Access()
+    config = parse('[ovn]\nnorthbound = " ssl:[2001:db8::1]:6641, tcp:nb.example "\ntimeout = 1\nconnect = false')
+    assert access_of(config) == Access(northbound="ssl:[2001:db8::1]:6641,tcp:nb.example", timeout=1, connect=False)
+    assert config == parse("") and config.is_empty
+
+
+@pytest.mark.parametrize("remote", ["", "192.0.2.1:6642", "pssl:6642", "tcp:192.0.2.1:66420", "tcp:a:1,b:2"])
+def test_the_config_refuses_an_address_that_is_none(remote):
+    with pytest.raises(ConfigError, match=r"ovn\.southbound: .* is not a database's address"):
+        parse(f'[ovn]\nsouthbound = "{remote}"')
+
+
+def test_a_broken_config_stops_a_check_only_if_it_was_named(monkeypatch, tmp_path, capsys):
+    (path := tmp_path / "config.toml").write_text("[ovn]\ntimeout = 0")
+    monkeypatch.setattr("agent.options.shared.DEFAULT_CONFIG", path)
+    assert usable_config(None) is None and "ovn.timeout" in capsys.readouterr().err
+    with pytest.raises(ConfigError):
+        usable_config(path)

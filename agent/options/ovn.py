@@ -1,0 +1,10 @@
+"""How a command reaches OVN's databases: the config's `[ovn]`."""
+
+from dataclasses import asdict
+
+from ovs_flows.chassis import DISCOVER, Access
+from store.config import Config
+
+
+def access_of(config: Config | None) -> Access:
+    return Access(**asdict(config.ovn)) if config else DISCOVER
