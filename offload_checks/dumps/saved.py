@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from offload_checks.dumps import context, tc_json, tc_text, text
 from offload_checks.dumps.flower import Record, flower_flow, record_policer
 from offload_checks.dumps.prefixes import without_prefixes
+from offload_checks.dumps.trace import TracedStage, TraceReader
 from offload_checks.dumps.unwrap import Unwrapper, flow_start
 from offload_checks.model.flows import Flow, join, with_port_names
 from offload_checks.model.policer import Policer
@@ -29,6 +30,7 @@ class Dump:
     filters: list[Flow] = field(default_factory=list)
     datapath_flows: list[Flow] = field(default_factory=list)
     policers: list[Policer] = field(default_factory=list)
+    traced: list[TracedStage] = field(default_factory=list)
     skipped: int = 0
     messages: list[str] = field(default_factory=list)  # log lines that name a cause
     filtered_by: set[str] = field(default_factory=set)  # such as `type=offloaded` and `grep`
@@ -39,7 +41,7 @@ class Dump:
     @property
     def is_idle(self) -> bool:
         """Whether it held nothing that a diagnosis can use."""
-        return not (self.filters or self.datapath_flows or self.policers or self.messages or self.versions)
+        return not any((self.filters, self.datapath_flows, self.policers, self.traced, self.messages, self.versions))
 
 
 class _Reader:
@@ -47,6 +49,7 @@ class _Reader:
         self.recognise = recognise
         self.dump = Dump()
         self.unwrapper = Unwrapper()
+        self.traces = TraceReader()
         self.filter_lines: list[str] = []
         self.json_lines: list[str] = []
         self.above = context.Command()
@@ -57,7 +60,7 @@ class _Reader:
 
     def read(self, lines: Iterable[str]) -> Dump:
         for line in lines:
-            if self.unwrapper.take(line) or not line:
+            if self.unwrapper.take(line) or self.traces.take(line) or not line:
                 continue
             if line.startswith(("ufid:", "recirc_id(")):
                 self._begin_flow(line)
@@ -70,7 +73,8 @@ class _Reader:
         self.unwrapper.close()
         self._close_tc()
         self.dump.datapath_flows = self.unwrapper.flows
-        self.dump.skipped += self.unwrapper.skipped
+        self.dump.traced = [stage for stage in self.traces.stages if stage.is_whole]
+        self.dump.skipped += self.unwrapper.skipped + sum(stage.is_damaged for stage in self.traces.stages)
         self.dump.messages = list(self.messages.values())
         return self.dump
 

@@ -23,7 +23,7 @@ K = TypeVar("K")
 _RECIRC = re.compile(r"recirc\((0x[0-9a-f]{1,8}|[1-9][0-9]{0,9})\)")
 _PEER = re.compile(r"set\(tunnel\((?:[^()]{0,200}?,)?(?:ipv6_)?dst=([0-9a-f:.]+)")
 _CONNTRACK = re.compile(r"ct(?<![^,(]ct)(?:_clear)?(?![^,()])")
-_PORT_NUMBER = re.compile(r"(?<![^,])[0-9]+(?![^,])")
+_PORT_NUMBER = re.compile(r"(?:(?<![^,])|(?<=\bgt\()|(?<=\ble\()|(?<=clone\()|(?<=actions\())[0-9]+(?![^,)])")
 
 
 class NotRead(Exception):
@@ -170,8 +170,11 @@ def with_port_names(flow: Flow, names: Mapping[str, str]) -> Flow:
     """`names` is by datapath port number."""
     if flow.in_port is None or flow.in_port not in names:
         return flow
-    actions = flow.actions and _PORT_NUMBER.sub(lambda found: names.get(found[0], found[0]), flow.actions)
-    return replace(flow, in_port=names[flow.in_port], actions=actions)
+    return replace(flow, in_port=names[flow.in_port], actions=flow.actions and named_outputs(flow.actions, names))
+
+
+def named_outputs(actions: str, names: Mapping[str, str]) -> str:
+    return _PORT_NUMBER.sub(lambda found: names.get(found[0], found[0]), actions)
 
 
 def join(tc_filters: Iterable[Flow], datapath_flows: Iterable[Flow]) -> list[Flow]:

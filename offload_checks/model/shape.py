@@ -15,7 +15,7 @@ _ADDRESS = re.compile(
     r"|(?<=_id=)|(?<=ip=)|(?<=ha=)|(?<=zone=)|(?<=vid=)|(?<=pid=))[0-9a-fx:.]+"
 )
 _ID = re.compile(r"0x(?:(?<=_id\(0x)|(?<=irc\(0x)|(?<=hash\(0x)|(?<=zone\(0x)|(?<=len=4,0x))[0-9a-f]+")
-_CT_FLAGS = {"new": 1, "est": 2, "rel": 4, "rpl": 8, "inv": 0x10, "trk": 0x20, "snat": 0x40, "dnat": 0x80}
+CT_FLAGS = {"new": 1, "est": 2, "rel": 4, "rpl": 8, "inv": 0x10, "trk": 0x20, "snat": 0x40, "dnat": 0x80}
 _BARE_ACTIONS = frozenset({"drop", "ct", "ct_clear", "pop_vlan", "pop_eth", "pop_nsh"})
 _END_A_TABLE = frozenset({"ct", "meter"})
 _SHOWN_ELSEWHERE = ("in_port", "packet_type", "eth_type")
@@ -159,7 +159,7 @@ class Shape:
             signed = re.findall(r"([-+]?)([a-z]+)", text)
             return frozenset((sign or "+") + flag for sign, flag in signed)
         bits = mask(text, value | 0x3F)
-        return frozenset("-+"[bool(value & bit)] + flag for flag, bit in _CT_FLAGS.items() if bits & bit)
+        return frozenset("-+"[bool(value & bit)] + flag for flag, bit in CT_FLAGS.items() if bits & bit)
 
     @cached_property
     def outputs(self) -> tuple[Output, ...]:
