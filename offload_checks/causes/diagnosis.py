@@ -20,7 +20,7 @@ from switchdev.drivers import all_drivers
 _MOST_MESSAGES = 100
 
 
-class _Judge:
+class Judge:
     """Remembers the cause of each shape of flow."""
 
     def __init__(self, stages: Stages, host: HostState, lines: Sequence[str], ovs_version: str | None) -> None:
@@ -51,7 +51,7 @@ class _Judge:
             may_show = leaking is None and flow.packets != 0 and not flow.userspace
             if not leaking and not (may_show and flow.is_read and flow.uses_conntrack):
                 return None
-        peers = tuple(flow.peers) if self.host.routes and flow.is_read else ()
+        peers = self._peers(flow)
         skip_hw = None if flow.handle is None and flow.count == 1 else flow.skip_hw
         carries = self.stages.protocol(flow) if leaking else None
         match, actions = flow.outline
@@ -69,13 +69,19 @@ class _Judge:
             carries,
         )
         if key not in self.known:
-            shape = Shape(match, actions, later_stage=bool(flow.chain))
-            source = self.ports[flow.in_port]
-            subject = Subject(shape, source, flow.layer, skip_hw, peers, self.ports, self.host, self.version, carries)
-            self.known[key] = self._hedged(subject, self._judge(flow, subject, leaking))
+            subject = self.subject(flow, skip_hw, carries)
+            self.known[key] = self.hedged(subject, self._judge(flow, subject, leaking))
         return self.known[key]
 
-    def _hedged(self, subject: Subject, cause: Cause | None) -> Cause | None:
+    def _peers(self, flow: Flow) -> tuple[str, ...]:
+        return tuple(flow.peers) if self.host.routes and flow.is_read else ()
+
+    def subject(self, flow: Flow, skip_hw: bool | None = None, carries: int | None = None) -> Subject:
+        shape, source = Shape(*flow.outline, later_stage=bool(flow.chain)), self.ports[flow.in_port]
+        peers = self._peers(flow)
+        return Subject(shape, source, flow.layer, skip_hw, peers, self.ports, self.host, self.version, carries)
+
+    def hedged(self, subject: Subject, cause: Cause | None) -> Cause | None:
         """One driver's refusal is only likely on another. A dump that names no driver is judged by the rules' own."""
         if cause and cause.confidence == "certain" and (entry := CAUSES[cause.id]).section == "nic":
             covered = {name for name, driver in all_drivers().items() if driver.follows_flow_rules}
@@ -98,7 +104,7 @@ def diagnose(
 ) -> list[Verdict]:
     """Give a verdict for each flow, in order. `messages` are raw lines of a log or of the extack tracepoint."""
     stages = Stages(flows)
-    causes = list(map(_Judge(stages, host or HostState(), messages, ovs_version).cause, flows))
+    causes = list(map(Judge(stages, host or HostState(), messages, ovs_version).cause, flows))
     if staged := any(flow.chain for flow in flows):
         zone_rules.blame_zones(stages, causes)
     if staged and any(causes):

@@ -28,7 +28,7 @@ _SILENT = {
     None: "the dump does not say whether OVS or the NIC refused it",
 }
 # What depends on the card, its firmware or the driver's age.
-_CARD_DEPENDENT = ("decap", "encap", "recirc", "ct", "meter", "check_pkt_len", "rewrite", "vlan-action", "mirror")
+CARD_DEPENDENT = ("decap", "encap", "recirc", "ct", "meter", "check_pkt_len", "rewrite", "vlan-action", "mirror")
 # Roughly as mlx5 goes through a filter, so that the cause is the one that the driver would name.
 _DRIVER_RULES = (
     path_rules.off_eswitch_input,
@@ -63,11 +63,11 @@ class Survey:
         return [message for message in self.messages if message.fits(subject, self.devices)]
 
 
-def _surest_first(clues: Iterable[Clue]) -> list[Clue]:
+def surest_first(clues: Iterable[Clue]) -> list[Clue]:
     return sorted(clues, key=lambda clue: clue.confidence != "certain")
 
 
-def _conclude(subject: Subject, clues: list[Clue]) -> Cause:
+def conclude(subject: Subject, clues: list[Clue]) -> Cause:
     """The first clue is the cause. The next few are named too, or fixing one would only reveal another."""
     if ordinary := expected(subject):
         clues = [ordinary, *(clue for clue in clues if clue.confidence != "unknown")]
@@ -78,20 +78,16 @@ def _conclude(subject: Subject, clues: list[Clue]) -> Cause:
 def in_software(subject: Subject, survey: Survey) -> Cause:
     clues: list[Clue] = []
     if subject.layer != "tc":
-        clues += host_rules.before_tc(subject)
-        clues += ovs_rules.refusals(subject.shape, subject.version, subject.kernel)
-        clues += _recirculation(subject, survey)
-        clues += module_rules.not_built(subject)
-        clues = clues or [*module_rules.not_loaded(subject)]
+        clues = [*tc_refusals(subject, survey)] or [*module_rules.not_loaded(subject)]
     if subject.layer != "ovs" or (subject.policy == "skip_sw" and not clues):
-        clues += _nic_refusals(subject)
-    clues = _with_messages(_surest_first(clues), survey.messages_about(subject)) or [*_meter(subject, survey)]
+        clues += nic_refusals(subject)
+    clues = _with_messages(surest_first(clues), survey.messages_about(subject)) or [*_meter(subject, survey)]
     if not clues and subject.layer == "ovs":
         # Why it missed tc is not shown, but the NIC would not have taken it either.
-        lasting = (each for each in _nic_refusals(subject) if each.confidence == "certain" or each.id in _ON_ANY_NIC)
+        lasting = filter(holds_anywhere, nic_refusals(subject))
         clues = [clue._replace(confidence="likely") for clue in lasting if subject.policy is None]
         clues = [*clues[:1], _unexplained(subject, survey)]
-    return _conclude(subject, clues or [_unexplained(subject, survey)])
+    return conclude(subject, clues or [_unexplained(subject, survey)])
 
 
 def _meter(subject: Subject, survey: Survey) -> Iterator[Clue]:
@@ -108,22 +104,34 @@ def _meter(subject: Subject, survey: Survey) -> Iterator[Clue]:
 def unplaced(subject: Subject) -> Cause | None:
     """A flow without a marker gets a cause only if no release of OVS would put it in tc."""
     clues = [clue for clue in ovs_rules.refusals(subject.shape, subject.version, None) if clue.confidence == "certain"]
-    return _conclude(subject, clues) if clues and subject.layer != "tc" else None
+    return conclude(subject, clues) if clues and subject.layer != "tc" else None
 
 
 def in_userspace(subject: Subject) -> Cause:
-    return _conclude(subject, [Clue("userspace-datapath", "the flow is in the userspace datapath")])
+    return conclude(subject, [Clue("userspace-datapath", "the flow is in the userspace datapath")])
 
 
 def in_hardware(subject: Subject, leaking: bool | None) -> Cause | None:
     if not leaking:
         clues = [clue._replace(confidence="likely") for clue in leak_rules.inevitable(subject)]
-        return _conclude(subject, clues) if clues else None
-    clues = _surest_first(leak_rules.reasons(subject))
-    return _conclude(subject, clues or [Clue("unknown", "in_hw, yet it counts packets in software", "unknown", "leak")])
+        return conclude(subject, clues) if clues else None
+    clues = surest_first(leak_rules.reasons(subject))
+    return conclude(subject, clues or [Clue("unknown", "in_hw, yet it counts packets in software", "unknown", "leak")])
 
 
-def _nic_refusals(subject: Subject) -> Iterator[Clue]:
+def holds_anywhere(clue: Clue) -> bool:
+    """Whether it holds whatever the card, its firmware and the kernel are."""
+    return clue.confidence == "certain" or clue.id in _ON_ANY_NIC
+
+
+def tc_refusals(subject: Subject, survey: Survey) -> Iterator[Clue]:
+    yield from host_rules.before_tc(subject)
+    yield from ovs_rules.refusals(subject.shape, subject.version, subject.kernel)
+    yield from _recirculation(subject, survey)
+    yield from module_rules.not_built(subject)
+
+
+def nic_refusals(subject: Subject) -> Iterator[Clue]:
     yield from host_rules.before_driver(subject)
     for rule in _DRIVER_RULES:
         yield from rule(subject)
@@ -149,7 +157,7 @@ def _with_messages(clues: list[Clue], messages: list[Message]) -> list[Clue]:
     for position, clue in enumerate(clues):
         if message := by_cause.get(clue.id):
             confirmed = Clue(clue.id, f'{clue.evidence}: "{message.text}"', "certain", clue.case)
-            return _surest_first([*clues[:position], confirmed, *clues[position + 1 :]])
+            return surest_first([*clues[:position], confirmed, *clues[position + 1 :]])
     if clues and clues[0].confidence == "certain":
         return clues
     telling = [each for each in messages if each.cause != "unknown" and not (each.vague and clues)]
@@ -170,7 +178,7 @@ def _unexplained(subject: Subject, survey: Survey) -> Clue:
         if subject.version is None and (doubts := list(ovs_rules.version_doubts(shape))):
             notes.append(f"{', '.join(doubts[:_MOST_CLUES])} (give --ovs-version)")
         notes += [f'OVS logged "{each.text}"' for each in survey.messages_about(subject) if each.port][:1]
-    elif features := [trait for trait in _CARD_DEPENDENT if trait in shape.traits]:
+    elif features := [trait for trait in CARD_DEPENDENT if trait in shape.traits]:
         notes.append(f"support for {', '.join(features)} varies by card")
     if subject.layer != "ovs":
         ports = (subject.source, *(port for _, port in subject.targets))

@@ -10,26 +10,34 @@ from offload_checks.model.host import Connections
 from offload_checks.model.shape import GRE, PROTOCOL_NAMES, TCP, UDP
 
 
-def inevitable(subject: Subject) -> Iterator[Clue]:
-    """What needs no counter to show: no such connection ever enters the NIC's table."""
+def inevitable(subject: Subject, protocol: int | None = None) -> Iterator[Clue]:
+    """What needs no counter to show: no such connection ever enters the NIC's table. `protocol` is one packet's."""
     shape = subject.shape
+    protocol = shape.protocol if protocol is None else protocol
     if shape.helper:
         yield Clue("ct-helper", shape.helper)
-    if _uses_conntrack(subject) and shape.protocol not in (None, TCP, UDP, GRE):
-        yield Clue("ct-protocol", f"{PROTOCOL_NAMES.get(shape.protocol or 0, f'proto={shape.protocol}')} through ct")
+    if _uses_conntrack(subject) and protocol not in (None, TCP, UDP, GRE):
+        yield Clue("ct-protocol", f"{PROTOCOL_NAMES.get(protocol or 0, f'proto={protocol}')} through ct")
 
 
-def reasons(subject: Subject) -> Iterator[Clue]:
+def foreseeable(subject: Subject, protocol: int | None = None) -> Iterator[Clue]:
+    """What the flow and the host show before any packet has passed."""
     for route in subject.routes:
         if route.device is None:
             yield Clue("tunnel-route", f"no route to {route.destination}")
         elif not route.resolved:
             hop, state = route.gateway or route.destination, route.neighbour or "missing"
-            yield Clue("tunnel-neighbour", f"the neighbour entry for {hop} on {route.device} is {state}")
-    yield from inevitable(subject)
+            evidence = f"the neighbour entry for {hop} on {route.device} is {state}"
+            # Without an entry, the first packet makes the kernel ask.
+            yield Clue("tunnel-neighbour", evidence, rare=route.neighbour is None)
+    yield from inevitable(subject, protocol)
     yield from path_rules.from_host(subject)
     yield from path_rules.to_host(subject)
     yield from path_rules.wrong_uplink(subject)
+
+
+def reasons(subject: Subject) -> Iterator[Clue]:
+    yield from foreseeable(subject)
     if _uses_conntrack(subject):
         yield _missing_connection(subject)
     if subject.shape.encap and not subject.routes:

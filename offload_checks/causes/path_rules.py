@@ -174,7 +174,8 @@ def decapsulation(subject: Subject) -> Iterator[Clue]:
     if subject.layer == "tc" and any(flag in flags for flag in ("df", "csum", "oam")):
         # Before these releases a dump may show flags that the filter does not match.
         matched = (subject.version or (0,)) >= _OVS_MATCHES_FLAGS and not subject.driver_may_predate(_TC_MATCHES_FLAGS)
-        yield Clue("tunnel-flags", f"tunnel(flags({flags[:32]}))", "certain" if matched else "likely")
+        evidence = f"tunnel(flags({flags[:32]}))"
+        yield Clue("tunnel-flags", evidence, "certain" if matched else "likely", rare=not matched)
     if "tunnel.vxlan" in fields:
         yield Clue("tunnel-match", "tunnel(vxlan(gbp(...))) needs the firmware's support", "likely")
     options = _GENEVE_OPTION.findall(fields.get("tunnel.geneve", ""))

@@ -60,6 +60,11 @@ def _named(zone: int | None) -> str:
     return "its zone" if zone is None else f"zone {zone}"
 
 
+def uncommitted(zone: int | None) -> Clue:
+    evidence = f"packets leave ct as +new and are forwarded, but no stage commits them to {_named(zone)}"
+    return Clue("ct-never-committed", evidence, "likely")
+
+
 def blame_zones(stages: Stages, causes: list[Cause | None]) -> None:
     """Replace the guesses that a pipeline can better."""
     zones = _Zones(stages)
@@ -110,11 +115,10 @@ class _Zones:
         unseen = not all(map(stages.members, after)) or _has(self._committed_anywhere, zone)
         if unseen and not self._is_mostly_new(stage):
             return
-        evidence = f"packets leave ct as +new and are forwarded, but no stage commits them to {_named(zone)}"
-        yield index, Clue("ct-never-committed", evidence, "likely")
+        yield index, uncommitted(zone)
         if stage not in self._blamed and self._is_mostly_new(stage):
             self._blamed.add(stage)
-            yield from ((at, Clue("ct-never-committed", evidence, "likely")) for at in stages.feeders(stage))
+            yield from ((at, uncommitted(zone)) for at in stages.feeders(stage))
 
     def passed_twice(self, index: int) -> Iterator[tuple[int, Clue]]:
         """Software reuses the connection that the first lookup found. The NIC looks up the translated packet anew."""

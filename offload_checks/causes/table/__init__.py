@@ -76,6 +76,7 @@ class Clue(NamedTuple):
     evidence: str
     confidence: Confidence = "certain"
     case: str = ""  # picks from the entry's `fixes`
+    rare: bool = False  # it can explain a refusal, but most hosts take such a flow
 
     def cause(self) -> Cause:
         entry = CAUSES[self.id]
