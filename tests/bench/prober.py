@@ -76,7 +76,6 @@ def probe(log, trace, address, device, frame):
 
 def main():
     job = json.load(sys.stdin)
-    run("ovs-ofctl", "-O", "OpenFlow15", "del-flows", "br0")
     run("ovs-ofctl", "-O", "OpenFlow15", "--bundle", "add-flows", "br0", "-", stdin=job["flows"])
     run("ovs-appctl", "revalidator/purge")
     modules = MODULES.findall(run("ovs-appctl", "vlog/list"))

@@ -265,11 +265,23 @@ class Rule:
 
     def frame(self, number):
         """The device to send on, and the frame."""
+        frame = self._inner_frame(number)
+        return SOURCES[self.source][0], self._encapsulated(frame) if self.source in TUNNELS else frame
+
+    def packet(self, number):
+        """The same for ofproto/trace, with what conntrack is meant to say of it."""
+        state = {"udp-answer": "est|rpl", "tcp-invalid": "inv"}.get(self.kind, "new")
+        fields = [f"in_port={self.source}", f"ct_state=trk|{state}"]
+        if self.source in TUNNELS:
+            fields.append(f"tun_id=7,tun_src={PEER},tun_dst={HOST},tun_tos={self.ecn},tun_ttl=64")
+            fields += {"geneve": ["tun_metadata0=0x1234"], "gbp": ["tun_gbp_id=7"]}.get(self.source, [])
+        return f"{','.join(fields)} {self._inner_frame(number).hex()}"
+
+    def _inner_frame(self, number):
         packet = KINDS[self.kind].build(1024 + number)
         for tpid in reversed(_TAGS[self.tags][0]):
             packet = frames.tagged(packet, tpid=tpid)
-        frame = frames.frame(_DESTINATIONS[self.destination][0], self.address(number), packet)
-        return SOURCES[self.source][0], self._encapsulated(frame) if self.source in TUNNELS else frame
+        return frames.frame(_DESTINATIONS[self.destination][0], self.address(number), packet)
 
     def opener(self, number):
         """What must be sent first to make the frame an answer, or None."""
