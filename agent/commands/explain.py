@@ -41,7 +41,7 @@ def command(
 ) -> Exit:
     """Say why flows are on the CPU, from saved dumps or a bundle.
 
-    Reads `ovs-appctl dpctl/dump-flows -m` and `tc -s filter show` (text or JSON) as people paste them, with
+    Reads `ovs-appctl dpctl/dump-flows -m`, `ofproto/trace` and `tc -s filter show` (text or JSON) as pasted, with
     any OVS log and dmesg lines among them. A FILE of - is standard input. Needs neither root nor OVS.
     """
     from agent.reports.explain import explain_dumps

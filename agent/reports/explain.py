@@ -27,12 +27,13 @@ from offload_checks.analysis.summary import (
     summarize,
 )
 from offload_checks.causes.diagnosis import diagnose
+from offload_checks.causes.forecast import foresee
 from offload_checks.causes.host_rules import policer_ends_lookup
 from offload_checks.causes.messages import Message, recognise
 from offload_checks.causes.ports import Ports, may_be_one_port
 from offload_checks.causes.table import CAUSES
 from offload_checks.causes.weighing import Weight, weigh
-from offload_checks.dumps.saved import Dump, combine, common_version, port_names
+from offload_checks.dumps.saved import Dump, combine, common_version, port_names, traced_flows
 from offload_checks.model.flows import Cause, Verdict
 from offload_checks.model.policer import Policer, ahead_of_flower
 from offload_checks.model.shape import brief_match
@@ -47,6 +48,10 @@ _WEIGHTS: dict[Weight, str] = {
     "harmless": "harmless: a card refused a filter that another card took",
     "routine": "healthy hosts log this too",
 }
+_ONLY_TRACED = (
+    "A trace shows the flow that OVS would install, and not whether the NIC would take it. On the host, "
+    "`inhw predict BRIDGE --packet FLOW` judges by its card and kernel too."
+)
 _HOW_TO_DUMP = """\
 Take a dump as root while traffic runs, since OVS removes a flow after 10 idle seconds:
   ovs-appctl dpctl/dump-flows -m > flows.txt
@@ -102,8 +107,9 @@ class Explanation:
     @cached_property
     def doubts(self) -> list[str]:
         """Each reason why these dumps can't show a host to be healthy."""
-        doubts = []
-        if unknown := sum(verdict.flow.place == "unknown" for verdict in self.verdicts):
+        dumped = any(dump.datapath_flows or dump.filters for dump in self.dumps.values())
+        doubts = [_ONLY_TRACED] * any(dump.traced for dump in self.dumps.values())
+        if dumped and (unknown := sum(verdict.flow.place == "unknown" for verdict in self.verdicts)):
             doubts.append(
                 f"Nothing marks {count(unknown, 'flow')} as in hardware or software."
                 " Dump with `ovs-appctl dpctl/dump-flows -m`; plain `ovs-dpctl` leaves tc flows out."
@@ -114,7 +120,7 @@ class Explanation:
             doubts.append(f"The dump was filtered ({', '.join(self.filtered_by)}), so the host may hold other flows.")
         if not self.verdicts:
             doubts.append(self.NO_FLOWS)
-        elif not any(dump.datapath_flows for dump in self.dumps.values()):
+        elif dumped and not any(dump.datapath_flows for dump in self.dumps.values()):
             doubts.append("tc does not show flows that OVS kept out of it. Add `ovs-appctl dpctl/dump-flows -m`.")
         if "outdated" in self.weights.values():
             doubts.append("The log reports a refused flow that the dump lacks. Dump again while that traffic runs.")
@@ -175,8 +181,9 @@ def explanation_of(dumps: dict[str, Dump], ovs_version: str | None) -> Explanati
     flows = combine(list(dumps.values()))
     policers = ahead_of_flower(dict.fromkeys(policer for dump in dumps.values() for policer in dump.policers), flows)
     version = ovs_version or common_version(list(dumps.values()))
-    explanation = Explanation(dumps, version, diagnose(flows, None, lines, version), messages, policers)
-    if not (flows or messages or explanation.port_causes):
+    verdicts = [*diagnose(flows, None, lines, version), *foresee(traced_flows(list(dumps.values())), version)]
+    explanation = Explanation(dumps, version, verdicts, messages, policers)
+    if not (verdicts or messages or explanation.port_causes):
         raise Failure(Exit.USAGE, "\n".join(_nothing_found(dumps)))
     return explanation
 

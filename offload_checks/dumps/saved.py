@@ -12,6 +12,7 @@ from offload_checks.dumps.prefixes import without_prefixes
 from offload_checks.dumps.trace import TracedStage, TraceReader
 from offload_checks.dumps.unwrap import Unwrapper, flow_start
 from offload_checks.model.flows import Flow, join, with_port_names
+from offload_checks.model.packet_fields import protocol_of
 from offload_checks.model.policer import Policer
 from ovs_flows.version import find_ovs_version
 
@@ -220,6 +221,12 @@ def combine(dumps: list[Dump]) -> list[Flow]:
     if names := port_names(dumps):
         return join(filters.values(), (with_port_names(flow, names) for flow in datapath_flows.values()))
     return join(filters.values(), datapath_flows.values())
+
+
+def traced_flows(dumps: list[Dump]) -> list[tuple[Flow, int | None]]:
+    """Each stage of each trace, with its packet's IP protocol."""
+    names = port_names(dumps)
+    return [(stage.flow(names), protocol_of(stage.packet)) for dump in dumps for stage in dump.traced]
 
 
 def common_version(dumps: list[Dump]) -> str | None:

@@ -111,3 +111,34 @@ def test_no_control_code_reaches_the_terminal(explain, options, control):
     out = explain(text, *options)[1]
     assert "[red]a" in out
     assert out.replace("\n", "").isprintable()
+
+
+TRACE = (FOLDER / "trace.txt").read_text()
+PLAIN_TRACE = TRACE.replace("-dnat", "")
+
+
+@pytest.mark.parametrize("prefix", ["", "> "])
+def test_a_saved_trace_names_the_stage_that_would_fall_back(explain, prefix):
+    status, out, _ = explain("".join(f"{prefix}{line}\r\n" for line in TRACE.splitlines()), "--json")
+    report = json.loads(out)
+    assert (status, report["summary"]["skipped_lines"]) == (1, 0)
+    places = [(flow["chain"], flow["place"], flow["cause"] and flow["cause"]["id"]) for flow in report["flows"]]
+    assert places == [(2, "software", "unsupported-match"), (0, "unknown", None)]
+
+
+def test_a_trace_alone_proves_no_offload_and_blames_no_card(explain):
+    status, out, _ = explain(PLAIN_TRACE, "--json")
+    report = json.loads(out)
+    # Its input is OpenFlow's port 12 and its output the datapath's, which is no hairpin.
+    assert (status, report["status"], report["causes"]) == (0, "inconclusive", [])
+    assert ["inhw predict" in note for note in report["notes"]] == [True]
+
+
+def test_a_traces_outputs_are_judged_once_they_have_names(explain):
+    status, out, _ = explain(f"  port 12: vnet3\n{PLAIN_TRACE}")
+    assert (status, "vnet3 is a tap" in out) == (1, True)
+
+
+def test_a_trace_that_was_cut_short_is_counted(explain):
+    report = json.loads(explain(TRACE.rpartition("Datapath actions")[0], "--json")[1])
+    assert (report["status"], report["summary"]["skipped_lines"]) == ("inconclusive", 1)
