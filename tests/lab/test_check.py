@@ -9,6 +9,7 @@ import re
 
 import pytest
 
+from agent.cli import run
 from tests.lab.causes_rig import CROWD, FLOWS, crowded
 
 # VF 0 sends to an address that nobody has, so nothing answers, and VF 1 drops it at no cost to the guest.
@@ -167,6 +168,18 @@ def test_a_tap_flow_and_a_datapath_flow_are_software(host):
     assert "tap0" in text
 
 
+def test_a_report_is_narrowed_to_a_vm_and_to_some_traffic(host):
+    host.sh(install(HARDWARE) + install(TAP))
+    healthy, slow = (ovs_flow(host, udp_port)[0] for udp_port in (HARDWARE, TAP))
+    label = "ovs-vsctl {} Interface pf0vf1 external_ids{}"
+    with changed(host, label.format("set", ":vm-name=db"), label.format("remove", " vm-name")):
+        status, report = check(host, "--interval 0 --vm db")
+    assert (status, [each["ufid"] for each in report["flows"]]) == (0, [healthy])
+    assert report["selection"]["any_finding"]
+    status, report = check(host, f"--interval 0 --port pf0vf0 --match udp,dport={TAP}")
+    assert (status, [each["ufid"] for each in report["flows"]]) == (1, [slow])
+
+
 @pytest.mark.parametrize("expire", [False, True])
 def test_a_known_mix_reads_as_its_ratio(host, expire):
     script = install(HARDWARE) + install(DATAPATH) + send(HARDWARE, 700) + send(DATAPATH, 300)
@@ -262,6 +275,39 @@ def test_other_peoples_filters_hide_none_of_ours(host):
     assert {(each["ufid"], each["orphaned"]) for each in report["flows"]} == {(ufid, False), (COOKIE_UFID, True)}
 
 
+def test_a_policer_ahead_of_flower_is_a_finding_unless_packets_go_on(host, tmp_path, capsys):
+    add = "tc filter add dev pf0vf0 ingress priority 1 matchall {} action police rate 9mbit burst 99k conform-exceed {}"
+    remove = "tc filter del dev pf0vf0 ingress priority 1"
+
+    def policers():
+        _, report = check(host, "--interval 0")
+        return [(each["subject"], each["evidence"]) for each in report["findings"] if each["id"] == "policer-ahead"]
+
+    # OVS takes a policer for the end of its terse dump, and might delete the flows behind it.
+    with changed(host, install(TAP) + "ovs-appctl revalidator/pause", "ovs-appctl revalidator/resume"):
+        with changed(host, add.format("skip_hw", "drop/pipe"), remove):
+            host.sh(send(TAP, 10))
+            host.until("tc -s filter show dev pf0vf0 ingress priority 1 | grep ' 10 pkt'")
+            dump = host.sh("tc -s filter show dev pf0vf0 ingress").out
+            [(subject, evidence)] = policers()
+        assert " 10 pkt" not in dump[dump.index(" flower ") :], "the policer did not take the packets"
+        assert (subject, "ends in `pipe`" in evidence) == ("pf0vf0", True)
+        with changed(host, add.format("skip_hw", "drop/continue"), remove):
+            assert policers() == []
+    (tmp_path / "dump").write_text(dump)
+    capsys.readouterr()
+    assert run(["explain", "--json", str(tmp_path / "dump")]) == 1
+    assert "policer-ahead" in [cause["id"] for cause in json.loads(capsys.readouterr().out)["causes"]]
+
+
+def test_the_policer_that_ovs_adds_is_no_finding(host):
+    limit = "ovs-vsctl set Interface pf0vf0 ingress_policing_rate={}"
+    with changed(host, limit.format(10000), limit.format(0)):
+        host.until("tc filter show dev pf0vf0 ingress | grep police")
+        _, report = check(host, "--interval 0")
+    assert report["findings"] == []
+
+
 def test_a_shared_block_is_counted_once(host):
     bond = f"""
         ip link add bond9 type bond mode active-backup
@@ -320,11 +366,13 @@ def test_a_busy_host_gets_its_software_flows_diagnosed_and_churn_raises_no_alarm
     ufid = ovs_flow(host, TAP)[0]
     with crowded(host):
         _, report = check(host, "--interval 0")
+        _, towards = check(host, "--interval 0 --port pf0vf1")
         churn = host.sh(f"{FLOWS} churn 20 pf0vf1 pf0vf0 &> /tmp/churn.log & echo $!").out.strip()
         _, churning = check(host, "")
         host.sh(f"kill {churn}")
     assert report["summary"]["flows"] == {"total": CROWD + 1, "hardware": CROWD, "software": 1, "unknown": 0}
     assert len(report["flows"]) == 21
+    assert (towards["summary"]["flows"]["total"], towards["causes"]) == (CROWD * 9 // 10, [])  # every tenth drops
     described = flow(report, ufid)
     assert (described["actions"], described["cause"]["id"]) == ("tap0", "port-off-eswitch")
     assert f"udp(dst={TAP})" in described["match"]

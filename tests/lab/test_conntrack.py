@@ -113,6 +113,9 @@ def test_later_stages_name_the_one_that_broke(traffic, report, name, broken):
     assert (culprit["layer"], culprit["cause"]["id"]) == ("ovs", "unsupported-action"), flows
     assert traffic.causes(report, name)[broken + 1 :] == ["earlier-stage"] * (2 - broken), flows
     assert all(culprit["ufid"] in flow["cause"]["evidence"] and "trunc" in flow["cause"]["evidence"] for flow in later)
+    (stages,) = (each["stages"] for each in report["pipelines"] if each["stages"][-1]["ufid"] == flows[-1]["ufid"])
+    assert [stage["ufid"] for stage in stages] == [flow["ufid"] for flow in flows]
+    assert [stage["ufid"] for stage in stages if stage["left_nic"]] == [culprit["ufid"]]
 
 
 @pytest.mark.core
