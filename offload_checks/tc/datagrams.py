@@ -16,6 +16,7 @@ from switchdev.netlink import HEADER, Damaged
 _LEAST_ROOM = 1024  # bytes; a datagram with less to spare may have been cut short by its next message
 _BATCH = 32  # datagrams
 _NEW_FILTER = struct.pack("=H", 44)
+_MATCHALL = b"matchall\0"
 _CLASSIFIER = slice(HEADER.size + INFO_AT, HEADER.size + TCMSG.size + 20)  # in flower's messages, up to the chain's end
 
 
@@ -39,6 +40,7 @@ class Dump:
     def __init__(self, datagrams: Iterable[bytes], capacity: int) -> None:
         self._datagrams, self._capacity = datagrams, capacity
         self.torn = False
+        self.matchall_priorities: set[int] = set()  # of a terse dump, which leaves out their filters
 
     def through(self, reader: Reader[T]) -> Iterator[T]:
         """Raises OSError."""
@@ -47,6 +49,9 @@ class Dump:
             if room < max(_LEAST_ROOM, 2 * len(last)) and not _same_classifier(last, datagram):
                 self.torn = True
             last, room = reader.add(datagram), self._capacity - len(datagram)
+            # The kernel ends the datagram where it can't put a matchall filter tersely, and goes on behind that.
+            if _MATCHALL in last and _is_filter(last):
+                self.matchall_priorities.add(TCMSG.unpack_from(last, HEADER.size)[-1] >> 16)
             # An error, or the end of the dump, can only come last.
             done = not _is_filter(last) and netlink.split(last)[1]
             if done or reader.is_full():

@@ -42,12 +42,14 @@ def read_filters(hook: Hook, *, terse: bool = True) -> HookFilters:
         filters = HookFilters(hook)
         dump = dump_filters(hook, terse=terse, policers=filters.policers)
         filters.add(decode(dump, terse))
+        for priority in dump.matchall_priorities if terse and not hook.egress else ():
+            filters.add(decode(dump_filters(hook, 0, priority, terse=False, policers=filters.policers), terse=False))
         # A chain that is dumped alone is safe from what happens in the others.
         for chain in _chains(hook) if dump.torn else ():
             _read_chain(filters, hook, chain, terse)
         return filters
     except OSError as error:
-        # Only flower can dump tersely. Any other classifier on the hook ends the dump with EMSGSIZE.
+        # Only flower can dump tersely. Any other classifier but matchall ends the dump with EMSGSIZE.
         if terse and error.errno in (errno.EMSGSIZE, errno.EINVAL, errno.EOPNOTSUPP):
             return read_filters(hook, terse=False)
         side = "egress" if hook.egress else "ingress"
@@ -79,13 +81,14 @@ def _read_chain(filters: HookFilters, hook: Hook, chain: int, terse: bool) -> No
 def dump_filters(
     hook: Hook,
     chain: int | None = None,
+    priority: int = 0,
     *,
     terse: bool,
     capacity: int = _CAPACITIES[0],
     policers: set[Policer] | None = None,
 ) -> Dump:
-    """Those of an ingress are added to `policers` as the dump is read. A terse dump would fail at the first."""
-    request = address(hook, chain) + _TERSE * terse
+    """The policers of an ingress are added to `policers` as a full dump is read."""
+    request = address(hook, chain, priority) + _TERSE * terse
     datagrams = netlink.datagrams(netlink.ROUTE, _GETTFILTER, request, capacity=capacity)
     if policers is None or terse or hook.egress:
         return Dump(datagrams, capacity)

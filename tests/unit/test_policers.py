@@ -38,11 +38,19 @@ def matchall(*conforming, flags=8, protocol=3, chain=0):
         (matchall(), None),
     ],
 )
-def test_a_policer_is_read_with_the_filters_behind_it(monkeypatch, message, ending):
+@pytest.mark.parametrize("terse_fails", [False, True])
+def test_a_policer_is_read_with_the_filters_behind_it(monkeypatch, message, ending, terse_fails):
+    """A terse dump gives only the head of a matchall priority. With a classifier such as u32 it fails."""
+    head = flower(handle=0, priority=1, kind="matchall")
+
     def ask(_protocol, _kind, payload, capacity):
-        if len(payload) > TCMSG.size:
+        if TCMSG.unpack_from(payload)[-1] == 1 << 16:
+            return [datagram([head, message]), DONE]
+        if len(payload) == TCMSG.size:
+            return [datagram([head, message, flower(action())]), DONE]
+        if terse_fails:
             raise OSError(errno.EMSGSIZE, "only flower dumps tersely")
-        return [datagram([message, flower(action())]), DONE]
+        return [datagram([head]), datagram([flower(action())]), DONE]
 
     monkeypatch.setattr(netlink, "datagrams", ask)
     filters = read_filters(Hook("pf0vf0", 7))
