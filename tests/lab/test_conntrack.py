@@ -115,7 +115,9 @@ def test_later_stages_name_the_one_that_broke(traffic, report, name, broken):
     assert all(culprit["ufid"] in flow["cause"]["evidence"] and "trunc" in flow["cause"]["evidence"] for flow in later)
     (stages,) = (each["stages"] for each in report["pipelines"] if each["stages"][-1]["ufid"] == flows[-1]["ufid"])
     assert [stage["ufid"] for stage in stages] == [flow["ufid"] for flow in flows]
-    assert [stage["ufid"] for stage in stages if stage["left_nic"]] == [culprit["ufid"]]
+    # No connection is committed in the first zone, so packets may leave the NIC there already.
+    left = next(flow for flow in flows if flow["cause"] and not flow["cause"]["expected"])
+    assert [stage["ufid"] for stage in stages if stage["left_nic"]] == [left["ufid"]]
 
 
 @pytest.mark.core
