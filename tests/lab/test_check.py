@@ -283,7 +283,7 @@ def test_a_policer_ahead_of_flower_is_a_finding_unless_packets_go_on(host, tmp_p
         _, report = check(host, "--interval 0")
         return [(each["subject"], each["evidence"]) for each in report["findings"] if each["id"] == "policer-ahead"]
 
-    # OVS takes a policer for the end of its terse dump, and might delete the flows behind it.
+    # Paused, OVS leaves the filter behind the policer and its counters alone.
     with changed(host, install(TAP) + "ovs-appctl revalidator/pause", "ovs-appctl revalidator/resume"):
         with changed(host, add.format("skip_hw", "drop/pipe"), remove):
             host.sh(send(TAP, 10))
