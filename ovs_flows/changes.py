@@ -1,14 +1,17 @@
 """Changing bridges, ports and options in one transaction, and telling ours from other people's."""
 
-from dataclasses import dataclass, field
+import json
+from dataclasses import dataclass, field, replace
 
 from ovs_flows import writer
 from ovs_flows.database import DATABASE, Operation, Row
-from ovs_flows.model import Bridge, Port, Switch
+from ovs_flows.model import Bridge, Interface, Port, Switch
 from ovs_flows.writer import as_map, require
 
 OWNER_KEY, OWNER = "inhw", "config"
 SOURCE_KEY = "inhw-source"
+IFACE_ID = "iface-id"  # by which Nova and the CNI plugins name the logical port of each interface that they plug
+IDS_KEY = "inhw-ids"  # which of the interface's external_ids are the config's, as a JSON list
 MARK = as_map({OWNER_KEY: OWNER})
 _MARKED = ["external_ids", "includes", MARK]
 # Any other option on one of our tunnels is the operator's, and stays.
@@ -29,6 +32,9 @@ class PortSpec:
     trunks: tuple[int, ...] = ()
     protected: bool = False
     source: str = field(default="", compare=False)  # what the port stands for, whatever its device is called
+    external_ids: tuple[tuple[str, str], ...] = ()  # the interface's that inhw has set, sorted
+    # What others have put on the interface, for a rollback to restore.
+    other_ids: tuple[tuple[str, str], ...] = field(default=(), compare=False)
 
 
 @dataclass
@@ -51,7 +57,37 @@ def spec_of(switch: Switch, name: str) -> PortSpec | None:
     bridge, port, interface = switch.interface[name]
     options = tuple((key, interface.options[key]) for key in TUNNEL_OPTIONS if key in interface.options)
     source = port.external_ids.get(SOURCE_KEY, "")
-    return PortSpec(bridge.name, interface.type, options, port.tag, port.trunks, port.protected, source)
+    keys = _keys_set(port)
+    ids = sorted(pair for pair in interface.external_ids.items() if pair[0] not in (OWNER_KEY, SOURCE_KEY))
+    ours, others = (tuple(pair for pair in ids if (pair[0] in keys) is wanted) for wanted in (True, False))
+    return PortSpec(bridge.name, interface.type, options, port.tag, port.trunks, port.protected, source, ours, others)
+
+
+def _keys_set(port: Port) -> list[str]:
+    try:
+        keys = json.loads(port.external_ids.get(IDS_KEY, "[]"))
+    except ValueError:
+        return []
+    return keys if isinstance(keys, list) else []
+
+
+def is_claimed(port: Port, interface: Interface) -> bool:
+    """Whether an orchestrator has plugged it for a VM or a pod. An iface-id from inhw's config doesn't count."""
+    return IFACE_ID in interface.external_ids and IFACE_ID not in _keys_set(port)
+
+
+def serves_as(present: PortSpec, wanted: PortSpec) -> bool:
+    """Whether a port is all that the config asks for. It may have more external_ids, if others have set them."""
+    ids = set(wanted.external_ids)
+    has_ids = set(present.external_ids) <= ids <= {*present.external_ids, *present.other_ids}
+    return has_ids and replace(present, external_ids=wanted.external_ids) == wanted
+
+
+def cuts_traffic(present: PortSpec, wanted: PortSpec) -> bool:
+    """Of the external_ids, only another iface-id does: a controller then takes it for another port."""
+    before, after = dict(present.other_ids + present.external_ids), dict(present.other_ids + wanted.external_ids)
+    rebound = IFACE_ID in before and before[IFACE_ID] != after.get(IFACE_ID)
+    return rebound or replace(present, external_ids=wanted.external_ids) != wanted
 
 
 def operations(switch: Switch, changes: Changes) -> list[Operation]:
@@ -82,10 +118,14 @@ def _change_port(switch: Switch, name: str, spec: PortSpec | None, row_id: str) 
     if present := spec_of(switch, name):
         found.append(require("Port", name, _MARKED))
         if spec and (spec.bridge, spec.type) == (present.bridge, present.type):
+            others = dict(spec.other_ids)
+            ids = {key: others.get(key) for key, _ in present.external_ids} | dict(spec.external_ids)
             return [
                 *found,
                 writer.update("Port", "name", name, _port_columns(spec)),
                 writer.replace_keys("Interface", name, "options", dict.fromkeys(TUNNEL_OPTIONS) | dict(spec.options)),
+                writer.replace_keys("Interface", name, "external_ids", ids),
+                writer.replace_keys("Port", name, "external_ids", {IDS_KEY: _ids_mark(spec)}),
             ]
         found.append(writer.remove_port(present.bridge, switch.interface[name][1].uuid))
     if spec:
@@ -95,8 +135,14 @@ def _change_port(switch: Switch, name: str, spec: PortSpec | None, row_id: str) 
 
 def _rows(spec: PortSpec) -> tuple[Row, Row]:
     """A new port's and its interface's."""
-    marks = {"external_ids": as_map({OWNER_KEY: OWNER, SOURCE_KEY: spec.source or None})}
-    return marks | _port_columns(spec), marks | {"type": spec.type, "options": as_map(dict(spec.options))}
+    marks = {OWNER_KEY: OWNER, SOURCE_KEY: spec.source or None}
+    port = {"external_ids": as_map(marks | {IDS_KEY: _ids_mark(spec)}), **_port_columns(spec)}
+    ids = as_map(dict(spec.other_ids + spec.external_ids) | marks)
+    return port, {"external_ids": ids, "type": spec.type, "options": as_map(dict(spec.options))}
+
+
+def _ids_mark(spec: PortSpec) -> str | None:
+    return json.dumps([key for key, _ in spec.external_ids]) if spec.external_ids else None
 
 
 def _port_columns(spec: PortSpec) -> Row:

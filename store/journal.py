@@ -49,6 +49,8 @@ class Journal:
     aliases: dict[str, str] = field(default_factory=dict)  # a PF's PCI address by a name that it once had
     # What the last `apply` set up, and the service may put back. None in a journal of 0.1.0.
     applied_values: tuple[tuple[Key, Value], ...] | None = None
+    # The PFs whose VFs are an orchestrator's. `reset` reads no config, and must leave them alone too.
+    external_vfs: tuple[str, ...] = ()
 
     def recording(self, changes: Iterable[Change]) -> "Journal":
         """Add changes. A setting that is changed again keeps its first original."""
@@ -63,7 +65,7 @@ class Journal:
         if boot_id == self.boot_id:
             return self
         lasting = tuple(change for change in self.changes if change.survives_reboot)
-        return Journal(boot_id=boot_id, changes=lasting, aliases=self.aliases)
+        return Journal(boot_id=boot_id, changes=lasting, aliases=self.aliases, external_vfs=self.external_vfs)
 
 
 def current_boot() -> str:

@@ -23,7 +23,7 @@ _TYPE_MASK = 0x3FFF
 _ERROR, _DONE, _FIRST_FAMILY_TYPE = 2, 3, 16
 _REQUEST, _ACK, _DUMP_INTERRUPTED, _DUMP = 0x1, 0x4, 0x10, 0x300
 _PAUSES = (0, 0, 0.01, 0.02, 0.05, *[0.1] * 20)  # seconds before each new try at an interrupted dump
-_SOL_NETLINK, _CAP_ACK, _EXT_ACK = 270, 10, 11
+_SOL_NETLINK, _CAP_ACK, _EXT_ACK, _STRICT_CHECK = 270, 10, 11, 12
 _ERROR_TEXT = 1
 _CONTROLLER, _GET_FAMILY, _FAMILY_ID, _FAMILY_NAME = 16, 3, 1, 2
 _BUFFER = 1 << 17  # a dump comes 32 KiB at a time, but a link with all its VFs is one message of up to 64 KiB more
@@ -114,15 +114,23 @@ def split(buffer: bytes) -> tuple[list[bytes], bool]:
 
 
 def datagrams(
-    protocol: int, kind: int, payload: bytes, *, dump: bool = True, capacity: int = _BUFFER, flags: int = 0
+    protocol: int,
+    kind: int,
+    payload: bytes,
+    *,
+    dump: bool = True,
+    capacity: int = _BUFFER,
+    flags: int = 0,
+    strict: bool = False,
 ) -> Iterator[bytes]:
     """Send one request, and give what comes back for as long as the caller asks. Raises OSError.
 
     Each request has its own socket, so a dump that is abandoned leaves nothing for the next to trip over.
     A `capacity` of up to 32,000 is how many bytes the kernel may put in one datagram.
+    The kernel filters a dump of routes by the fields of its request only if that is `strict`.
     """
     with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, protocol) as channel:
-        for option in (_CAP_ACK, _EXT_ACK):
+        for option in (_CAP_ACK, _EXT_ACK, *[_STRICT_CHECK] * strict):
             channel.setsockopt(_SOL_NETLINK, option, 1)
         if capacity != _BUFFER:
             # The kernel goes by the largest read that has brought something, and only acknowledges a message that
@@ -135,20 +143,23 @@ def datagrams(
             yield channel.recv(capacity)
 
 
-def replies(protocol: int, kind: int, payload: bytes, *, dump: bool = True) -> Iterator[bytes]:
-    """The messages of one whole reply. A dump that the kernel marks as interrupted is taken again."""
+def replies(protocol: int, kind: int, payload: bytes, **options: bool) -> Iterator[bytes]:
+    """The messages of one whole reply. A dump that the kernel marks as interrupted is taken again.
+
+    The options are `dump` and `strict`, as for `datagrams`.
+    """
     if protocol == NETFILTER:  # conntrack marks no dump, and has too many entries to hold
-        return _stream(protocol, kind, payload, dump)
+        return _stream(protocol, kind, payload, **options)
     for pause in _PAUSES:
         try:
-            return iter(list(_stream(protocol, kind, payload, dump)))
+            return iter(list(_stream(protocol, kind, payload, **options)))
         except Interrupted:
             time.sleep(pause)
     raise Interrupted
 
 
-def _stream(protocol: int, kind: int, payload: bytes, dump: bool) -> Iterator[bytes]:
-    for messages, done in map(split, datagrams(protocol, kind, payload, dump=dump)):
+def _stream(protocol: int, kind: int, payload: bytes, **options: bool) -> Iterator[bytes]:
+    for messages, done in map(split, datagrams(protocol, kind, payload, **options)):
         yield from messages
         if done:
             return

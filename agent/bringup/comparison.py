@@ -9,7 +9,7 @@ from agent.bringup.planner import plan
 from agent.bringup.resolve import resolve
 from agent.bringup.settings import current
 from agent.bringup.steps import Kind, Step
-from ovs_flows.changes import is_ours
+from ovs_flows.changes import PortSpec, is_ours, serves_as
 from ovs_flows.model import Port
 from store.config import Config
 from store.errors import ConfigError
@@ -66,7 +66,9 @@ def _past_conflicts(config: Config, host: Observed) -> list[Step]:
     conflicts = {
         step.key.name
         for step in plan(config, _without_ports(host, needed(host.switch).interface))
-        if step.kind == Kind.PORT and (found := current(host, step.key)) and not step.is_met_by(found)
+        if isinstance(step.after, PortSpec)
+        and isinstance(found := current(host, step.key), PortSpec)
+        and not serves_as(found, step.after)
     }
     return [
         replace(step, before=current(host, step.key)) if step.kind == Kind.PORT and step.key.name in conflicts else step

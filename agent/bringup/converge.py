@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from agent.bringup.applied import applied_values
 from agent.bringup.draft import configured
 from agent.bringup.executor import FAULTS, OnDone, Run, StepFailed
+from agent.bringup.external_vfs import is_left_alone
 from agent.bringup.mode_change import without_pending
 from agent.bringup.observe import Observed
 from agent.bringup.planner import Plan, draw_up
@@ -53,11 +54,13 @@ def _begin(run: Run, config: Config, changing: bool) -> None:
 
 def _finish(run: Run, config: Config, matches: bool) -> None:
     """Once the host matches, what the config doesn't name has been restored, and can be forgotten."""
-    kept, named = configured(resolve(config, run.host)), {nic.device for nic in config.nics}
+    resolved = resolve(config, run.host)
+    kept, named = configured(resolved), {nic.device for nic in config.nics}
     values = None if config.is_empty else applied_values(kept, run.host)
-    journal = replace(run.host.journal, applied=not config.is_empty, applied_values=values)
+    external = tuple(sorted(resolved.external))
+    journal = replace(run.host.journal, applied=not config.is_empty, applied_values=values, external_vfs=external)
     if matches:
-        changes = tuple(change for change in journal.changes if change.key in kept)
+        changes = tuple(c for c in journal.changes if c.key in kept or is_left_alone(c.key, resolved, run.host))
         journal = replace(
             journal, changes=changes, aliases={n: pci for n, pci in journal.aliases.items() if n in named}
         )

@@ -74,7 +74,7 @@ def _of_link(step: Step, steps: Sequence[Step], host: Observed) -> Harms:
             yield from _someones_port(link, host)
     elif step.kind == Kind.BOND_MEMBER:
         yield from ((link.name, Harm.ALL), (link.name, Harm.CARRIER), *_someones_port(link, host))
-    elif step.kind in (Kind.LINK_UP, "vlan") and not step.after:
+    elif step.kind in (Kind.LINK_UP, Kind.VLAN) and not step.after:
         yield link.name, Harm.ALL
     elif step.kind == Kind.IPV6 and not step.after:
         yield link.name, Harm.IPV6

@@ -1,6 +1,6 @@
 """A plan being written, and the host as it will be once the steps so far are taken."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -20,9 +20,10 @@ def configured(config: Resolved) -> Wanted:
 
 
 class Draft:
-    def __init__(self, host: Observed, wanted: Wanted) -> None:
+    def __init__(self, host: Observed, wanted: Wanted, external: Collection[str] = ()) -> None:
         self.host = host
         self.wanted = wanted
+        self.external = external  # the NICs whose VFs are an orchestrator's, by PCI address
         self._steps: list[Step] = []
         self._forecast: dict[Key, State] = {}
         self._remade: list[Callable[[Key], bool]] = []

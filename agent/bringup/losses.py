@@ -38,10 +38,10 @@ class _Own:
 
     def __init__(self, steps: Sequence[Step], host: Observed) -> None:
         keys = (*(step.key for step in steps), *(change.key for change in host.journal.changes))
-        self._vlans = {DeviceId(key.name or "") for key in keys if key.kind == "vlan"}
+        self._vlans = {DeviceId(key.name or "") for key in keys if key.kind == Kind.VLAN}
         self._routes: set[tuple[DeviceId, int | None, str]] = set()
         for step in steps:
-            if step.kind == "route" and (link := link_of(host, step.key)):
+            if step.kind == Kind.ROUTE and (link := link_of(host, step.key)):
                 to, *rest = (step.key.item or "").split()
                 words = ["route", "default" if to.endswith("/0") else to, *rest]
                 words += ["metric", "1024"] if ":" in to and "metric" not in rest else []

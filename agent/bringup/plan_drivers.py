@@ -22,11 +22,14 @@ def plan_unbinding(draft: Draft, nics: Sequence[Nic], regrouped: Collection[str]
             draft.set(Key(Kind.AUTOPROBE, nic.pci), False)
 
 
-def plan_binding(draft: Draft, nics: Sequence[Nic], pooled: Collection[tuple[str, int]] = ()) -> None:
-    """Bind the VFs, and set what only exists once they are bound."""
+def plan_binding(draft: Draft, nics: Sequence[Nic], driverless: Collection[tuple[str, int]] = ()) -> None:
+    """Bind the VFs, and set what only exists once they are bound. The config wants none for the `driverless`."""
     binding = []
     for nic in nics:
         key = Key(Kind.AUTOPROBE, nic.pci)
+        if nic.pci in draft.external and not _is_bringing_up(draft, nic):
+            draft.set(key, nic.autoprobe)
+            continue
         draft.set(key, draft.wanted.get(key, nic.autoprobe))
         binding += [nic] if draft.value(key) else []
     for nic in binding:
@@ -35,22 +38,28 @@ def plan_binding(draft: Draft, nics: Sequence[Nic], pooled: Collection[tuple[str
         for index in range(count if isinstance(count, int) else 0):
             key = Key(Kind.VF_DRIVER, nic.pci, index)
             vf = None if draft.is_remade(key) else present.get(index)
-            if _is_ours_to_bind(nic, vf, (nic.pci, index) in pooled) and draft.set(key, True):
+            if _is_ours_to_bind(nic, vf, (nic.pci, index) in driverless) and draft.set(key, True):
                 draft.remake_device(replace(key, role=VF_NETDEV))
     for key, value in (each for kind in kinds_in(Stage.DEVICE) for each in draft.each(kind, binding)):
         # A VF in a VM or a namespace is out of sight, and its settings are its user's business.
         reserved = (vf := vf_of(draft.host, key)) is not None and vf.driver_override is not None
-        if key.role == VF_NETDEV and not reserved and (draft.value(key) is not ABSENT or draft.is_remade(key)):
+        appears = draft.is_remade(key) and draft.value(Key(Kind.VF_DRIVER, key.pci, key.vf)) is True
+        if key.role == VF_NETDEV and not reserved and (draft.value(key) is not ABSENT or appears):
             draft.set_on_link(key, value)
 
 
-def _is_ours_to_bind(nic: Nic, vf: Vf | None, pooled: bool) -> bool:
+def _is_bringing_up(draft: Draft, nic: Nic) -> bool:
+    """Whether the VFs are yet to be made, or inhw has made them and still keeps drivers off, as between two stages."""
+    held_back = any(change.key == Key(Kind.AUTOPROBE, nic.pci) for change in draft.host.journal.changes)
+    return not nic.vfs or (held_back and not nic.autoprobe and not any(vf.driver for vf in nic.vfs))
+
+
+def _is_ours_to_bind(nic: Nic, vf: Vf | None, driverless: bool) -> bool:
     """`vf` is None for one that this plan creates."""
     if vf and vf.driver_override:
         # Unless it was we who unbound it, it may be on its way to or from a VM.
         return vf.driver is not None or not nic.autoprobe
-    # A lease would only take the host's driver off again.
-    return not pooled
+    return not driverless
 
 
 def _unbind(draft: Draft, nic: Nic, everything: bool) -> None:

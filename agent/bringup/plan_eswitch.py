@@ -163,6 +163,8 @@ def _set_encap(draft: Draft, nic: Nic, again: bool = False) -> None:
 def _set_mode(draft: Draft, nic: Nic, mode: str) -> None:
     draft.set(Key(Kind.ESWITCH_MODE, nic.pci), mode, disruptive=True, endangers=_addresses(nic))
     draft.remake(partial(is_lost_with_mode, draft.host, nic))
+    # The driver takes each VF's vport down and up again, which ends its rates.
+    draft.remake(lambda key: key.kind == Kind.VF_RATE and key.pci == nic.pci)
 
 
 def _addresses(nic: Nic) -> tuple[str, ...]:

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from agent.bringup.draft import Draft
 from agent.bringup.observe import UPLINK, VF_NETDEV, link_of
+from agent.bringup.plan_endpoints import plan_teardown
 from agent.bringup.plan_eswitch import nic_change
 from agent.bringup.resolve import Resolved
 from agent.bringup.settings import Stage, kinds_in
@@ -16,6 +17,7 @@ from switchdev.model import Nic
 from switchdev.usage import routable_addresses
 
 Bonds = list[tuple[BondConfig, tuple[Nic, ...]]]
+REMOVED_FIRST = (Kind.ADDRESS, Kind.ROUTE)
 
 
 def bonds_to_regroup(draft: Draft, resolved: Resolved) -> Bonds:
@@ -23,7 +25,7 @@ def bonds_to_regroup(draft: Draft, resolved: Resolved) -> Bonds:
     return [
         (bond, members)
         for bond, members in resolved.bonds
-        if _is_changing(draft, bond, members) or not (_lag(draft, members) or _lag_impossible(members))
+        if _is_changing(draft, bond, members) or not (_lag(draft, members) or _lag_impossible(draft, members))
     ]
 
 
@@ -34,11 +36,9 @@ def leaving_a_bond(draft: Draft) -> list[Nic]:
 
 
 def plan_removals(draft: Draft) -> None:
-    """What has to go before its successor comes: deleting an address takes later ones in its subnet along."""
-    for key, present in draft.each(Kind.ADDRESS):
-        if not present and draft.value(key) is True:
-            draft.set(key, False, disruptive=True)
+    """What has to go before its successor comes."""
     rebuilt = [key for key, mode in draft.each(Kind.BOND) if draft.value(key) not in (None, mode)]
+    plan_teardown(draft, [key.name for key in rebuilt])
     for key, bond in draft.each(Kind.BOND_MEMBER):
         master = draft.value(key)
         if isinstance(master, str) and (master != bond or Key(Kind.BOND, name=master) in rebuilt):
@@ -56,7 +56,11 @@ def plan_removals(draft: Draft) -> None:
 def plan_bonds(draft: Draft, regrouped: Bonds, stuck: Bonds) -> None:
     """`stuck` bonds are complete but have no LAG."""
     for key, enabled in draft.each(Kind.IPV6):
-        draft.set(key, enabled)
+        # A bond gives its members no addresses, so one that another tool has bonded already can stay as it is.
+        link, theirs = link_of(draft.host, key), replace(key, kind=Kind.BOND_MEMBER) not in draft.wanted
+        bonded = isinstance(draft.sibling(key, Kind.BOND_MEMBER), str)
+        if enabled or not (theirs and bonded and link and not link.addresses):
+            draft.set(key, enabled)
     for key, mode in draft.each(Kind.BOND):
         draft.set(key, mode)
     for key, up in draft.each(Kind.LINK_UP):
@@ -88,7 +92,7 @@ def stuck_bonds(draft: Draft, regrouped: Bonds) -> Bonds:
 
 def plan_lag(draft: Draft, resolved: Resolved, regrouped: Bonds) -> None:
     for bond, members in resolved.bonds:
-        if (bond, members) not in regrouped and not _lag_impossible(members):
+        if (bond, members) not in regrouped and not _lag_impossible(draft, members):
             continue
         key = Key(Kind.LAG_WAIT, members[0].pci)
         draft.remake(key.__eq__)
@@ -99,8 +103,8 @@ def plan_lag(draft: Draft, resolved: Resolved, regrouped: Bonds) -> None:
 def plan_devices(draft: Draft, include: Callable[[Key], bool]) -> None:
     for kind in kinds_in(Stage.DEVICE):
         for key, value in draft.each(kind):
-            # An address is removed earlier, and a link that others now use stays up.
-            stays = not value and (kind == Kind.ADDRESS or (kind == Kind.LINK_UP and _carries_others(draft, key)))
+            # Addresses and routes are removed earlier, and a link that others now use stays up.
+            stays = not value and (kind in REMOVED_FIRST or (kind == Kind.LINK_UP and _carries_others(draft, key)))
             if include(key) and key.role != VF_NETDEV and not stays:
                 draft.set_on_link(key, value)
 
@@ -111,7 +115,8 @@ def _carries_others(draft: Draft, key: Key) -> bool:
     if link is None or draft.value(key) is ABSENT:
         return True
     addressed = any(draft.value(replace(key, kind=Kind.ADDRESS, item=item)) for item in routable_addresses(link))
-    stacked = any(other.lower == link.name for other in draft.host.inventory.links)
+    deleted = {key.name for key, spec in draft.each(Kind.VLAN) if spec is None}
+    stacked = any(other.lower == link.name and other.name not in deleted for other in draft.host.inventory.links)
     switch = draft.host.switch
     bridged = switch is not None and link.name in switch.port and not is_ours(switch.port[link.name][1])
     return addressed or stacked or bridged or draft.sibling(key, Kind.BOND_MEMBER) is not None
@@ -133,6 +138,7 @@ def _lag(draft: Draft, members: tuple[Nic, ...]) -> bool:
     return all(draft.value(Key(Kind.LAG_WAIT, nic.pci)) for nic in members)
 
 
-def _lag_impossible(members: tuple[Nic, ...]) -> bool:
-    """Then unbinding the VFs for another try would cut their traffic for nothing."""
-    return any(nic.lag_state == "unsupported" for nic in members)
+def _lag_impossible(draft: Draft, members: tuple[Nic, ...]) -> bool:
+    """Another try would cut the VFs' traffic for nothing, or would unbind VFs that are not ours."""
+    theirs = any(vf.driver for nic in members if nic.pci in draft.external for vf in nic.vfs)
+    return any(nic.lag_state == "unsupported" for nic in members) or (theirs and not _lag(draft, members))

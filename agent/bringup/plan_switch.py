@@ -1,15 +1,14 @@
 """Planning Open vSwitch: its offload options, bridges and ports, and the restart or clean-up that they call for."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-
 from agent.bringup.datapath import abandoned, on_datapath
 from agent.bringup.draft import Draft
-from agent.bringup.observe import REPRESENTOR, UPLINK, link_of
+from agent.bringup.observe import REPRESENTOR, link_of
 from agent.bringup.resolve import Resolved, mismatch
 from agent.bringup.steps import Kind
-from ovs_flows.changes import SOURCE_KEY, TUNNEL_OPTIONS, BridgeSpec, PortSpec, is_ours, spec_of
-from ovs_flows.model import Switch
+from agent.bringup.survey_ports import advice_on_conflict
+from agent.bringup.wanted_ports import WantedPort, wanted_ports
+from ovs_flows.changes import SOURCE_KEY, BridgeSpec, cuts_traffic, is_ours, serves_as, spec_of
+from ovs_flows.model import Port, Switch
 from store.config.rules import Problem
 from store.journal import Key
 from switchdev.usage import routable_addresses
@@ -17,17 +16,9 @@ from switchdev.usage import routable_addresses
 OPTION_DEFAULTS = {"hw-offload": "false", "tc-policy": "none"}
 
 
-@dataclass(frozen=True)
-class WantedPort:
-    where: str  # the config key that asks for it
-    device: Key
-    spec: PortSpec
-    is_uplink: bool = False
-
-
 def plan_switch(draft: Draft, resolved: Resolved, switch: Switch) -> None:
     changed = _plan_options(draft)
-    wanted, leftovers = list(_wanted_ports(resolved)), abandoned(draft.host) if resolved.config.bridges else []
+    wanted, leftovers = list(wanted_ports(resolved)), abandoned(draft.host) if resolved.config.bridges else []
     for bridge in resolved.config.bridges:
         # Pinned, or the bridge's address would move to a representor's random MAC.
         uplinks = (link_of(draft.host, p.device) for p in wanted if p.is_uplink and p.spec.bridge == bridge.name)
@@ -39,7 +30,7 @@ def plan_switch(draft: Draft, resolved: Resolved, switch: Switch) -> None:
     removed = _plan_ports(draft, resolved, switch, wanted)
     kept = {bridge.name for bridge in resolved.config.bridges}
     for present in switch.bridges:
-        others = [port for port in present.ports if port.name != present.name and not is_ours(port)]
+        others = [port for port in present.ports if port.name != present.name and not _is_managed(port, resolved)]
         if is_ours(present) and present.name not in kept and not others:
             draft.set(Key(Kind.BRIDGE, name=present.name), None, disruptive=True)
     released = [link.name for link in leftovers if link.kind is None or link.bond_mode]
@@ -50,32 +41,12 @@ def _plan_options(draft: Draft) -> set[str | None]:
     """Return the options whose meaning changes."""
     changed = set()
     for key, value in draft.each(Kind.OVS_OPTION):
-        default = OPTION_DEFAULTS[key.item or ""]
+        default = OPTION_DEFAULTS.get(key.item or "", "")
         if str(draft.value(key) or default).lower() != (value or default):
             changed.add(key.item)
         if key.item in changed or value is None:
             draft.set(key, value)
     return changed
-
-
-def _wanted_ports(resolved: Resolved) -> Iterator[WantedPort]:
-    for number, (config, nic) in enumerate(resolved.nics):
-        if config.uplink_bridge:
-            spec = PortSpec(config.uplink_bridge, source=nic.pci)
-            yield WantedPort(f"nic[{number}].uplink_bridge", Key(Kind.PORT, nic.pci, role=UPLINK), spec, True)
-        for index in range(config.vfs):
-            vf = config.settings_of(index)
-            if (bridge := vf.bridge or config.bridge) and index not in config.vm_pool:
-                spec = PortSpec(bridge, tag=vf.vlan, trunks=tuple(sorted(set(vf.trunks))), source=f"{nic.pci}/{index}")
-                yield WantedPort(f"nic[{number}].bridge", Key(Kind.PORT, nic.pci, index, REPRESENTOR), spec)
-    for number, (bond, _) in enumerate(resolved.bonds):
-        if bond.uplink_bridge:
-            spec = PortSpec(bond.uplink_bridge)
-            yield WantedPort(f"bond[{number}].uplink_bridge", Key(Kind.PORT, name=bond.name), spec, True)
-    for number, tunnel in enumerate(resolved.config.tunnels):
-        options = tuple((key, str(value)) for key in TUNNEL_OPTIONS if (value := getattr(tunnel, key)) is not None)
-        spec = PortSpec(tunnel.bridge, tunnel.type, options, tag=tunnel.vlan, protected=tunnel.protected)
-        yield WantedPort(f"tunnel[{number}].name", Key(Kind.PORT, name=tunnel.name), spec)
 
 
 def _plan_ports(draft: Draft, resolved: Resolved, switch: Switch, wanted: list[WantedPort]) -> list[str]:
@@ -89,21 +60,28 @@ def _plan_ports(draft: Draft, resolved: Resolved, switch: Switch, wanted: list[W
         name = port.device.name or (link.name if link else by_source.get(port.spec.source))
         present = spec_of(switch, name) if name else None
         if name and present and ours.pop(name, None) is None:
-            if present != port.spec:
-                advice = f"Make the config agree with it, or remove it: ovs-vsctl del-port {name}"
+            if not serves_as(present, port.spec):
+                advice = advice_on_conflict(switch, name, port.device.role == REPRESENTOR)
                 conflicts.append((port.where, f"{name} is someone else's port on {present.bridge}. {advice}"))
             continue
         # Once it is a bridge port, the host's own stack no longer hears what arrives on the uplink.
         joining = port.is_uplink and present is None and link is not None
         addressed = joining and link is not None and bool(routable_addresses(link))
         key = Key(Kind.PORT, name=name) if name else port.device
-        draft.set(key, port.spec, disruptive=present is not None or addressed)
+        draft.set(key, port.spec, disruptive=cuts_traffic(present, port.spec) if present else addressed)
     if conflicts:
         raise mismatch(resolved.config, conflicts)
+    ours = {name: port for name, port in ours.items() if _is_managed(port, resolved)}
     for name, stale in ours.items():
         carries = not any(interface.error for interface in stale.interfaces)
         draft.set(Key(Kind.PORT, name=name), None, disruptive=carries)
     return [name for name in ours if name in draft.host.inventory.link]
+
+
+def _is_managed(port: Port, resolved: Resolved) -> bool:
+    """The port of a VF that has been handed over to an orchestrator stays, though inhw made it."""
+    pci, _, vf = port.external_ids.get(SOURCE_KEY, "").partition("/")
+    return is_ours(port) and not (vf and pci in resolved.external)
 
 
 def _plan_follow_ups(draft: Draft, changed: set[str | None], released: list[str]) -> None:

@@ -3,13 +3,16 @@
 `plan`, `apply`, `reset` and drift repair all use it. A reset is the plan for an empty config.
 """
 
+from collections.abc import Container
 from dataclasses import dataclass
+from functools import partial
 
-from agent.bringup import plan_links
+from agent.bringup import external_vfs, plan_links
 from agent.bringup.draft import Draft, Wanted, configured
 from agent.bringup.mode_change import pending_restores
 from agent.bringup.observe import REPRESENTOR, Observed
 from agent.bringup.plan_drivers import plan_binding, plan_unbinding
+from agent.bringup.plan_endpoints import note_moved_ports, plan_vlans
 from agent.bringup.plan_eswitch import nic_change, plan_eswitches
 from agent.bringup.plan_switch import plan_switch
 from agent.bringup.resolve import Resolved, resolve
@@ -33,18 +36,28 @@ class Plan:
 
 
 def plan(config: Config, host: Observed) -> list[Step]:
-    return draw_up(config, host).steps
+    """Every difference, even one that `draw_up` refuses to act on."""
+    return _draw_up(resolve(config, host), host).steps
 
 
 def draw_up(config: Config, host: Observed) -> Plan:
     """A host observed without Open vSwitch gets the early stage: only what must precede the network."""
+    resolved = resolve(config, host)
+    drawn = _draw_up(resolved, host)
+    external_vfs.refuse_touching(drawn.steps, resolved)
+    return drawn
+
+
+def _draw_up(resolved: Resolved, host: Observed) -> Plan:
     for change in host.journal.changes:
         setting_of(change.key.kind)  # raises for one that this inhw could not undo
-    resolved = resolve(config, host)
     kept = configured(resolved)
-    draft = Draft(host, kept if host.switch is None else kept | _worth_restoring(host, kept))
+    restored = {} if host.switch is None else _worth_restoring(host, resolved, kept)
+    draft = Draft(host, kept | restored, resolved.external)
     nics = [nic for _, nic in resolved.nics]
-    pooled = {(nic.pci, index) for wanted, nic in resolved.nics for index in wanted.vm_pool}
+    # A lease would only take the host's driver off a VF of the pool again.
+    driverless = {(nic.pci, index) for wanted, nic in resolved.nics for index in wanted.vm_pool}
+    driverless |= {(nic.pci, vf.index) for wanted, nic in resolved.nics for vf in wanted.vf if not vf.bind}
     regrouped = plan_links.bonds_to_regroup(draft, resolved)
     stuck = plan_links.stuck_bonds(draft, regrouped)
     unbound = {nic.pci for _, members in regrouped for nic in members}
@@ -55,10 +68,13 @@ def draw_up(config: Config, host: Observed) -> Plan:
         plan_eswitches(draft, nics, chosen)
         # At boot no VF is bound, and none is bound here: the network is waiting.
         in_service = [nic for nic in nics if resolved.bond_of(nic) is None and any(vf.driver for vf in nic.vfs)]
-        plan_binding(draft, in_service, pooled)
+        plan_binding(draft, in_service, driverless)
         return Plan(draft.take(), [], [])
 
-    bridges = {*host.switch.bridge, *(bridge.name for bridge in config.bridges)}
+    bridges = {*host.switch.bridge, *(bridge.name for bridge in resolved.config.bridges)}
+    vlans = {endpoint.vlan_device for endpoint in resolved.endpoints if endpoint.vlan}
+    internal = {name for name, (_, _, interface) in host.switch.interface.items() if interface.type == "internal"}
+    internal = (internal | {each.vlan_device for each in resolved.endpoints if each.vlan_device}) - vlans - bridges
     # A LAG is the whole card's, so a port that the config has dropped must make way now, too.
     leaving = plan_links.leaving_a_bond(draft)
     parting = [nic for nic in host.inventory.nics if nic in leaving or nic_change(draft, nic).multiport]
@@ -66,23 +82,31 @@ def draw_up(config: Config, host: Observed) -> Plan:
     plan_links.plan_removals(draft)
     plan_eswitches(draft, nics, chosen)
     plan_links.plan_bonds(draft, regrouped, stuck)
-    plan_links.plan_devices(draft, lambda key: key.name not in bridges and key.role != REPRESENTOR)
+    later = {*bridges, *internal, *vlans}
+    plan_links.plan_devices(draft, lambda key: key.name not in later and key.role != REPRESENTOR)
+    plan_vlans(draft, resolved)
+    plan_links.plan_devices(draft, lambda key: key.name is not None and key.name in vlans)
     plan_links.plan_lag(draft, resolved, regrouped)
     nic_steps = draft.take()
 
     plan_switch(draft, resolved, host.switch)
-    plan_links.plan_devices(
-        draft, lambda key: key.name in bridges and draft.value(Key(Kind.BRIDGE, name=key.name)) is not None
-    )
+    note_moved_ports(draft, resolved)
+    for kind, names in ((Kind.BRIDGE, bridges), (Kind.PORT, internal)):
+        staying = {name for name in names if draft.value(Key(kind, name=name)) is not None}
+        plan_links.plan_devices(draft, partial(_is_among, staying))
     plan_links.plan_devices(draft, lambda key: key.role == REPRESENTOR)
     _plan_dropped_nics(draft, resolved)
     rest = draft.take()
 
-    plan_binding(draft, nics, pooled)
+    plan_binding(draft, nics, driverless)
     return Plan(nic_steps, rest, draft.take())
 
 
-def _worth_restoring(host: Observed, kept: Wanted) -> Wanted:
+def _is_among(names: Container[str | None], key: Key) -> bool:
+    return key.name in names
+
+
+def _worth_restoring(host: Observed, resolved: Resolved, kept: Wanted) -> Wanted:
     """The original of each setting that inhw changed, that the config no longer names and nobody has changed since.
 
     Those of devices that this plan destroys are left out.
@@ -91,15 +115,19 @@ def _worth_restoring(host: Observed, kept: Wanted) -> Wanted:
     originals = {
         change.key: change.original
         for change in host.journal.changes
-        if change.key not in kept and pending.get(change.key, current(host, change.key)) in change.written
+        if change.key not in kept
+        and pending.get(change.key, current(host, change.key)) in change.written
+        and not external_vfs.is_left_alone(change.key, resolved, host)
+        # A route that was there before inhw is left to its owner, since the address that it needs may be going.
+        and not (change.key.kind == Kind.ROUTE and change.original)
     }
     trial = Draft(host, kept | originals)
     changes = {nic.pci: nic_change(trial, nic) for nic in host.inventory.nics}
-    gone_bonds = {key.name for key, mode in originals.items() if key.kind == Kind.BOND and mode is None}
+    gone = {key.name for key, value in originals.items() if key.kind in (Kind.BOND, Kind.VLAN) and value is None}
 
     def is_destroyed(key: Key) -> bool:
         if key.pci is None or key.vf is None:
-            return key.name in gone_bonds and key.kind in kinds_in(Stage.DEVICE) and key.kind != Kind.ADDRESS
+            return key.name in gone and key.kind in kinds_in(Stage.DEVICE) and key.kind not in plan_links.REMOVED_FIRST
         return changes[key.pci].recount or (changes[key.pci].to_legacy and key.role == REPRESENTOR)
 
     return {key: value for key, value in originals.items() if not is_destroyed(key)}

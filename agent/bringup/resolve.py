@@ -1,12 +1,14 @@
 """Matching a config to the host's devices, with every mismatch at once."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
+from agent.bringup import vlan_devices
 from agent.bringup.datapath import abandoned
 from agent.bringup.observe import UPLINK, Observed
-from store.config import BondConfig, Config, NicConfig, VfConfig
+from agent.bringup.vlan_devices import VlanSpec
+from store.config import BondConfig, Config, NicConfig, UplinkConfig, VfConfig
 from store.config.rules import Problem, repeats
 from store.config.values import OFFLOADED_BOND_MODES, PCI_ADDRESS, suggest
 from store.errors import ConfigError
@@ -18,26 +20,49 @@ from switchdev.model import MULTIPORT, STEERING, Nic
 
 
 @dataclass(frozen=True)
+class Endpoint:
+    """An unbonded uplink or a bond, with what the config stacks on it for the tunnels' sake."""
+
+    where: str  # its table in the config
+    config: UplinkConfig
+    uplink: Key
+    vlan_device: str | None = None  # an internal port if the uplink is on a bridge, and else the kernel's
+
+    @property
+    def vlan(self) -> VlanSpec | None:
+        """The kernel's VLAN device, if it needs one."""
+        if self.config.vlan is None or self.config.uplink_bridge:
+            return None
+        return VlanSpec(self.config.vlan, self.uplink.pci or self.uplink.name or "")
+
+    def stack(self, kind: str) -> list[Key]:
+        """A setting of each device from the uplink up. Only the last one hears the tunnels' packets."""
+        names = filter(None, (self.config.uplink_bridge, self.vlan_device))
+        return [replace(self.uplink, kind=kind), *(Key(kind, name=name) for name in names)]
+
+
+@dataclass(frozen=True)
 class Resolved:
     config: Config
     nics: tuple[tuple[NicConfig, Nic], ...]
     bonds: tuple[tuple[BondConfig, tuple[Nic, ...]], ...]
+    endpoints: tuple[Endpoint, ...] = ()
+    external: frozenset[str] = frozenset()  # the NICs whose VFs are an orchestrator's, by PCI address
 
     def bond_of(self, nic: Nic) -> BondConfig | None:
         return next((bond for bond, members in self.bonds if nic in members), None)
 
-    def uplinks(self, kind: str) -> Iterator[tuple[NicConfig | BondConfig, Key]]:
+    def uplinks(self, kind: str) -> Iterator[tuple[UplinkConfig, Key]]:
         """Each unbonded uplink and each bond, with the key of its setting of this kind."""
-        yield from ((wanted, Key(kind, nic.pci, role=UPLINK)) for wanted, nic in self.nics if not self.bond_of(nic))
-        yield from ((bond, Key(kind, name=bond.name)) for bond, _ in self.bonds)
+        return ((endpoint.config, replace(endpoint.uplink, kind=kind)) for endpoint in self.endpoints)
 
     def bond_members(self, kind: str) -> Iterator[tuple[BondConfig, Key]]:
         return ((bond, Key(kind, nic.pci, role=UPLINK)) for bond, members in self.bonds for nic in members)
 
     def host_vfs(self, kind: str) -> Iterator[tuple[NicConfig, VfConfig, Key]]:
-        """The VFs that are not in a `vm_pool`. The settings of the others are their VMs'."""
+        """The VFs that are not in a `vm_pool`. The settings of the others are their VMs' or their orchestrator's."""
         for wanted, nic in self.nics:
-            indexes = (index for index in range(wanted.vfs) if index not in wanted.vm_pool)
+            indexes = (index for index in range(wanted.vfs) if index not in wanted.vm_pool and not wanted.external_vfs)
             yield from ((wanted, wanted.settings_of(index), Key(kind, nic.pci, index)) for index in indexes)
 
 
@@ -64,11 +89,58 @@ def resolve(config: Config, host: Observed) -> Resolved:
         problems += ((f"bond[{index}].{key}", text) for key, text in _bond_problems(host, bond, members, nics))
     members_at = ((f"bond[{n}].members", nic.pci) for n, (_, members) in enumerate(bonds) for nic in members)
     problems += repeats(members_at, "A port can be in one bond only.")
-    resolved = Resolved(config, nics, bonds)
-    problems += [*_multiport_problems(resolved, host), *_name_problems(config, host)]
+    resolved = Resolved(config, nics, bonds, external=_external(nics, host))
+    resolved = replace(resolved, endpoints=tuple(_endpoints(resolved, host)))
+    problems += [*_multiport_problems(resolved, host), *_name_problems(config, host), *_vlan_problems(resolved, host)]
     if problems:
         raise mismatch(config, problems)
     return resolved
+
+
+def _external(nics: tuple[tuple[NicConfig, Nic], ...], host: Observed) -> frozenset[str]:
+    """A NIC that the config has dropped keeps its mark for as long as it has VFs."""
+    marks = {nic.pci: nic.pci in host.journal.external_vfs for nic in host.inventory.nics if nic.vfs}
+    marks |= {nic.pci: wanted.external_vfs for wanted, nic in nics}
+    return frozenset(pci for pci, marked in marks.items() if marked)
+
+
+def _endpoints(resolved: Resolved, host: Observed) -> Iterator[Endpoint]:
+    config = resolved.config
+    plain = [
+        (Endpoint(f"nic[{config.nics.index(wanted)}]", wanted, Key("", nic.pci, role=UPLINK)), nic.uplink or "")
+        for wanted, nic in resolved.nics
+        if not resolved.bond_of(nic)
+    ]
+    plain += [(Endpoint(f"bond[{n}]", bond, Key("", name=bond.name)), bond.name) for n, bond in enumerate(config.bonds)]
+    for endpoint, lower in plain:
+        if spec := endpoint.vlan:
+            usual = vlan_devices.device_of(host, spec) or vlan_devices.default_name(lower, spec.id)
+        else:
+            usual = f"vlan{endpoint.config.vlan}"
+        yield replace(endpoint, vlan_device=endpoint.config.vlan_device or usual) if endpoint.config.vlan else endpoint
+
+
+def _vlan_problems(resolved: Resolved, host: Observed) -> Iterator[Problem]:
+    if (switch := host.switch) is None:
+        return
+    config = resolved.config
+    names = [(f"bridge[{n}].name", bridge.name) for n, bridge in enumerate(config.bridges)]
+    names += [(f"tunnel[{n}].name", tunnel.name) for n, tunnel in enumerate(config.tunnels)]
+    names += [(f"{each.where}.vlan", each.vlan_device) for each in resolved.endpoints if each.vlan_device]
+    yield from repeats(names, "Name the VLAN's device with vlan_device.")
+    for endpoint in resolved.endpoints:
+        if (name := endpoint.vlan_device) is None:
+            continue
+        where, link = f"{endpoint.where}.vlan_device", host.inventory.link.get(name)
+        if endpoint.vlan:
+            present = vlan_devices.device_of(host, endpoint.vlan)
+            if present and present != name and not vlan_devices.is_ours(host, present):
+                yield where, f"VLAN {endpoint.vlan.id} has a device already, {present}. Name that one."
+            fits = present == name
+        else:
+            fits = name not in switch.bridge and (link is None or link.kind == "openvswitch")
+        if (link or name in switch.interface) and not (fits or vlan_devices.is_ours(host, name)):
+            yield where, f"{name} exists and is not this VLAN's device. Choose another name with vlan_device."
 
 
 def _no_such_device(host: Observed, device: str) -> str:
@@ -93,6 +165,9 @@ def _nic_problems(host: Observed, wanted: NicConfig, nic: Nic) -> Iterator[Probl
     if wanted.vfs > nic.total_vfs:
         asked = f"{nic.pci}: {wanted.vfs} VFs requested, but the firmware allows {nic.total_vfs}"
         yield "vfs", f"{asked}. Lower vfs, or raise the limit ({driver_of(nic).sriov_setting}) and reboot."
+    if wanted.external_vfs and wanted.vfs and len(nic.vfs) not in (0, wanted.vfs):
+        advice = f"Write vfs = {len(nic.vfs)}, or remove vfs to leave their number to it too."
+        yield "vfs", f"{nic.pci} has {len(nic.vfs)} VFs, which belong to an orchestrator. {advice}"
     for key, offered in (("steering_mode", STEERING in nic.params), ("encap_mode", has_encap_mode(nic))):
         if getattr(wanted, key) and not offered:
             yield key, f"{nic.pci}: its driver, {nic.driver}, has no such setting. Remove {key}."
@@ -115,8 +190,8 @@ def _bond_problems(
             yield "members", _no_such_device(host, device)
         elif (wanted := configured.get(nic.pci)) is None:
             yield "members", f"{device} has no [[nic]]. Add one: every port of a bond must be in switchdev mode."
-        elif wanted.address or wanted.uplink_bridge or wanted.mtu:
-            yield "members", f"{device} has its own address, uplink_bridge or mtu. Move them to the bond."
+        elif wanted.address or wanted.uplink_bridge or wanted.mtu or not wanted.link_up:
+            yield "members", f"{device} has its own address, uplink_bridge, mtu or link_up. Move them to the bond."
     if not all(nic.shares_card(members[0]) for nic in members):
         yield "members", "they are on different cards, and a bond across cards is not offloaded. Bond one card's ports."
     if (link := host.inventory.link.get(bond.name)) is None:

@@ -1,23 +1,26 @@
 """Which steps the service may take with nobody watching, and why it leaves each of the others."""
 
+from dataclasses import replace
 from ipaddress import ip_interface
 from typing import Literal
 
+from agent.bringup import vlan_devices
 from agent.bringup.applied import was_applied
 from agent.bringup.comparison import Comparison
 from agent.bringup.draft import configured
 from agent.bringup.observe import REPRESENTOR, Observed, link_of, needed
 from agent.bringup.resolve import resolve
 from agent.bringup.settings import current, setting_of
+from agent.bringup.settings.endpoint import static_routes
 from agent.bringup.steps import ABSENT, Kind, Step
-from ovs_flows.changes import SOURCE_KEY, PortSpec, is_ours
+from ovs_flows.changes import SOURCE_KEY, PortSpec, is_claimed, is_ours
 from ovs_flows.model import DATAPATH
+from store.journal import Key
 from switchdev.model import Link
+from switchdev.static_ip import StaticRoute
 from switchdev.usage import routable_addresses
 
 Restraint = Literal["disruptive", "needs-apply", "not-applied", "no-bridge", "not-ours"]
-
-IFACE_ID = "iface-id"
 
 
 def claimed_ports(host: Observed, before: frozenset[str]) -> frozenset[str]:
@@ -29,7 +32,7 @@ def claimed_ports(host: Observed, before: frozenset[str]) -> frozenset[str]:
     return frozenset(
         name
         for name in host.inventory.link
-        if (IFACE_ID in interfaces[name][2].external_ids if name in interfaces else name in before)
+        if (is_claimed(*interfaces[name][1:]) if name in interfaces else name in before)
     )
 
 
@@ -69,7 +72,7 @@ class Restraints:
         if not was_applied(step, self._host):
             return "not-applied"
         if port.type:
-            return None
+            return "not-ours" if self._has_moved_from(step.key) else None
         if (link := self._host.inventory.link.get(step.key.name or "")) is None:
             return "needs-apply"
         # A new representor is down too, but the port that had its old name is still there.
@@ -93,6 +96,13 @@ class Restraints:
             return "needs-apply"
         if step.kind == Kind.ADDRESS:
             return self._on_address(step)
+        if step.kind == Kind.ROUTE:
+            return self._on_route(step)
+        if step.kind == Kind.VLAN:
+            return self._on_vlan(step)
+        if step.kind == Kind.VF_RATE:  # Neutron sets a port's QoS this way
+            representor = link_of(self._host, replace(step.key, role=REPRESENTOR))
+            return "not-ours" if representor and representor.name in self._claimed else None
         if (link := self._representor(step)) and not self._is_ours(link.name):
             return "not-ours"
         return None
@@ -101,11 +111,35 @@ class Restraints:
         """A second copy of an address, or one on a bridge's port, would draw the subnet's traffic to a dead end."""
         if any(other.kind == Kind.ADDRESS and not other.after for other in self._steps):
             return "needs-apply"  # an address that is moving must leave its old place first
-        links, address = self._host.inventory.link, ip_interface(step.key.item or "").ip
-        master = needed(link_of(self._host, step.key)).master
-        enslaved = master is not None and not (master in links and links[master].kind == "vrf")
-        moved = any(ip_interface(each).ip == address for link in links.values() for each in link.addresses)
-        return "not-ours" if moved or enslaved else None
+        enslaved = self._is_enslaved(needed(link_of(self._host, step.key)))
+        return "not-ours" if enslaved or self._has_moved_from(step.key) else None
+
+    def _on_route(self, step: Step) -> Restraint | None:
+        """A route shares the fate of its address. Another route in its place is someone's decision."""
+        addresses = (other for other in self._steps if other.kind == Kind.ADDRESS and other.target == step.target)
+        if restraint := next(filter(None, map(self.on, addresses)), None):
+            return restraint
+        wanted, link = StaticRoute.parse(needed(step.key.item)), needed(link_of(self._host, step.key))
+        replaced = any((route.to, route.metric) == (wanted.to, wanted.metric) for route in static_routes(self._host))
+        return "not-ours" if replaced or link.master else None
+
+    def _on_vlan(self, step: Step) -> Restraint | None:
+        """A VLAN device takes its frames before a bridge sees them. And a network manager makes its own again."""
+        lower = link_of(self._host, vlan_devices.lower_of(vlan_devices.VlanSpec.parse(str(step.after))))
+        if lower is None or step.before is not None:
+            return "needs-apply"
+        ours = vlan_devices.is_ours(self._host, needed(step.key.name))
+        return None if ours and not self._is_enslaved(lower) and not self._has_moved_from(step.key) else "not-ours"
+
+    def _is_enslaved(self, link: Link) -> bool:
+        master = self._host.inventory.link.get(link.master or "")
+        return link.master is not None and not (master and master.kind == "vrf")
+
+    def _has_moved_from(self, device: Key) -> bool:
+        """Whether the address that this device lacks is on the host all the same."""
+        lacking = (other.key for other in self._steps if other.kind == Kind.ADDRESS and other.after)
+        wanted = {ip_interface(needed(k.item)).ip for k in lacking if (k.pci, k.name) == (device.pci, device.name)}
+        return any(ip_interface(each).ip in wanted for link in self._host.inventory.links for each in link.addresses)
 
     def _representor(self, step: Step) -> Link | None:
         """The representor whose traffic this step decides on. hw-tc-offload only makes it faster, whoever owns it."""

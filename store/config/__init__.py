@@ -1,6 +1,17 @@
 """The config file: its model, and the reader that checks it."""
 
-from store.config.model import BondConfig, BridgeConfig, Config, MetricsConfig, NicConfig, TunnelConfig, VfConfig
+from store.config.model import (
+    BondConfig,
+    BridgeConfig,
+    Config,
+    MetricsConfig,
+    NicConfig,
+    OvsConfig,
+    RouteConfig,
+    TunnelConfig,
+    UplinkConfig,
+    VfConfig,
+)
 from store.config.reader import load, parse
 
 __all__ = [
@@ -9,7 +20,10 @@ __all__ = [
     "Config",
     "MetricsConfig",
     "NicConfig",
+    "OvsConfig",
+    "RouteConfig",
     "TunnelConfig",
+    "UplinkConfig",
     "VfConfig",
     "load",
     "parse",

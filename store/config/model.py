@@ -1,7 +1,7 @@
 """What a config says. Each field is a key; its annotation holds the check that the reader runs on it."""
 
-from dataclasses import dataclass, field
-from typing import Annotated
+from dataclasses import asdict, dataclass, field
+from typing import Annotated, Any
 
 from store.config import values
 from store.config.ovn import OvnConfig
@@ -13,6 +13,8 @@ FilePath = Annotated[str, values.path]
 Mtu = Annotated[int, values.within(68, 65535)]
 Vlan = Annotated[int, values.within(1, 4094)]
 Count = Annotated[int, values.within(0, 65535)]
+Rate = Annotated[int, values.within(0, 10_000_000)]  # Mbit/s; 0 is no limit
+ExternalIds = Annotated[dict[str, Any], values.external_ids]
 
 
 @dataclass(frozen=True)
@@ -29,16 +31,33 @@ class VfConfig:
     bridge: Name | None = None
     vlan: Vlan | None = None
     trunks: tuple[Annotated[int, values.within(0, 4094)], ...] = ()
+    external_ids: ExternalIds = field(default_factory=dict)
+    min_tx_rate: Rate | None = None
+    max_tx_rate: Rate | None = None
+    bind: bool = True
+    link_up: bool = True
+
+
+@dataclass(frozen=True)
+class RouteConfig:
+    to: Annotated[str, values.network]
+    via: Annotated[str, values.gateway] | None = None
+    metric: Annotated[int, values.within(0, 2**32 - 1)] | None = None
 
 
 @dataclass(frozen=True)
 class NicConfig:
     device: Device
-    vfs: Count
+    vfs: Count = field(default=0, metadata={"required_unless": "external_vfs"})
+    external_vfs: bool = False
     bridge: Name | None = None
     address: Address | None = None
     uplink_bridge: Name | None = None
     mtu: Mtu | None = None
+    vlan: Vlan | None = None
+    vlan_device: Name | None = None
+    route: tuple[RouteConfig, ...] = ()
+    link_up: bool = True
     vf_mtu: Mtu | None = None
     vm_pool: tuple[Count, ...] = ()
     bind_vfs: bool = True
@@ -61,6 +80,13 @@ class BondConfig:
     address: Address | None = None
     uplink_bridge: Name | None = None
     mtu: Mtu | None = None
+    vlan: Vlan | None = None
+    vlan_device: Name | None = None
+    route: tuple[RouteConfig, ...] = ()
+    link_up: bool = True
+
+
+UplinkConfig = NicConfig | BondConfig
 
 
 @dataclass(frozen=True)
@@ -74,11 +100,19 @@ class TunnelConfig:
     dst_port: Annotated[int, values.within(1, 65535)] | None = None
     vlan: Vlan | None = None
     protected: bool = True
+    external_ids: ExternalIds = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class OvsConfig:
     tc_policy: Annotated[str, values.one_of("none", "skip_sw", "skip_hw")] | None = None
+    max_idle: Annotated[int, values.within(500, 2**31 - 1)] | None = None  # milliseconds
+    flow_limit: Annotated[int, values.within(1, 2**31 - 1)] | None = None
+
+    @property
+    def other_config(self) -> dict[str, str]:
+        """As Open vSwitch spells them."""
+        return {key.replace("_", "-"): str(value) for key, value in asdict(self).items() if value is not None}
 
 
 @dataclass(frozen=True)
@@ -115,4 +149,4 @@ class Config:
     @property
     def is_empty(self) -> bool:
         """Whether it asks nothing of the host."""
-        return not (self.nics or self.bridges or self.ovs.tc_policy)
+        return not (self.nics or self.bridges or self.ovs.other_config)

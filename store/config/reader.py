@@ -17,7 +17,13 @@ from store.config.model import Config
 from store.errors import ConfigError
 
 SIZE_LIMIT = 1 << 20
-WANTED = {bool: "true or false", int: "a whole number", float: "a number", str: "text in double quotes"}
+WANTED = {
+    bool: "true or false",
+    int: "a whole number",
+    float: "a number",
+    str: "text in double quotes",
+    dict[str, Any]: 'a table, such as {name = "value"}',
+}
 # What word processors and web pages put in place of quotes and spaces.
 LOOKALIKES = "\u00a0\u2018\u2019\u201c\u201d"
 
@@ -60,6 +66,13 @@ def parse(text: str, source: str = "config") -> Config:
     return dataclasses.replace(config, source=source)
 
 
+def accepts(model: Any, key: str, value: object) -> bool:
+    """Whether a table of this kind may hold this value, and keeps it as it is spelled."""
+    kind = next(field.type for field in dataclasses.fields(model) if field.name == key)
+    problems: list[rules.Problem] = []
+    return _value(kind, list(value) if isinstance(value, tuple) else value, key, problems) == value and not problems
+
+
 def _table(model: Any, table: object, where: str, problems: list[rules.Problem]) -> Any:
     if not isinstance(table, dict):
         heading = where.partition("[")[0]
@@ -75,6 +88,8 @@ def _table(model: Any, table: object, where: str, problems: list[rules.Problem])
     read = {}
     for key, field in fields.items():
         required = field.default is dataclasses.MISSING and field.default_factory is dataclasses.MISSING
+        if waiver := field.metadata.get("required_unless"):
+            required = not _value(bool, table.get(waiver, False), waiver, [])
         value = _value(field.type, table[key], prefix + key, problems) if key in table else None
         if key not in table and required:
             problems.append((prefix + key, f"missing. Add a line {key} = … to this table."))

@@ -1,15 +1,16 @@
 """Checks that span several config values. A required value that failed its own check is None here."""
 
 from collections.abc import Hashable, Iterable, Iterator
-from ipaddress import ip_address
+from ipaddress import ip_address, ip_interface, ip_network
 
 from store.config import values
-from store.config.model import BondConfig, Config, NicConfig, TunnelConfig
+from store.config.model import BondConfig, Config, NicConfig, TunnelConfig, UplinkConfig
 
 Problem = tuple[str, str]  # the key, and what is wrong with it
 
 KEY_BITS = {"vxlan": 24, "geneve": 24, "gre": 32}
 DEFAULT_PORTS = {"vxlan": 4789, "geneve": 6081}
+VF_KEYS = ("bridge", "vf_mtu", "vm_pool", "vf")
 
 
 def check(config: Config) -> Iterator[Problem]:
@@ -17,8 +18,10 @@ def check(config: Config) -> Iterator[Problem]:
     yield from _bridge_references(config)
     for index, nic in enumerate(config.nics):
         yield from _nic(f"nic[{index}]", nic)
+        yield from endpoint_problems(f"nic[{index}]", nic)
     for index, bond in enumerate(config.bonds):
         yield from _bond(f"bond[{index}]", bond)
+        yield from endpoint_problems(f"bond[{index}]", bond)
     for index, tunnel in enumerate(config.tunnels):
         yield from _tunnel(f"tunnel[{index}]", tunnel)
     if bool(config.metrics.tls_cert) != bool(config.metrics.tls_key):
@@ -33,18 +36,31 @@ def repeats(entries: Iterable[tuple[str, Hashable]], advice: str) -> Iterator[Pr
             yield where, f"the same as {first[value]}. {advice}"
 
 
+def destination(address: str, to: str) -> str:
+    """A default route is of the same family as the endpoint's address."""
+    return to if to != "default" else "0.0.0.0/0" if ip_interface(address).version == 4 else "::/0"
+
+
 def _duplicates(config: Config) -> Iterator[Problem]:
     names = [(f"bridge[{index}].name", bridge.name) for index, bridge in enumerate(config.bridges)]
     names += [(f"bond[{index}].name", bond.name) for index, bond in enumerate(config.bonds)]
     names += [(f"tunnel[{index}].name", tunnel.name) for index, tunnel in enumerate(config.tunnels)]
-    yield from repeats(names, "Give each bridge, bond and tunnel a name of its own.")
     nics = [(f"nic[{index}]", nic) for index, nic in enumerate(config.nics)]
+    uplinks: list[tuple[str, UplinkConfig]] = [*nics, *((f"bond[{n}]", bond) for n, bond in enumerate(config.bonds))]
+    names += [(f"{where}.vlan_device", uplink.vlan_device) for where, uplink in uplinks if uplink.vlan_device]
+    yield from repeats(names, "Give each bridge, bond, tunnel and VLAN device a name of its own.")
     yield from repeats(((f"{where}.device", nic.device) for where, nic in nics), "List each NIC once.")
     macs = ((f"{where}.vf[{index}].mac", vf.mac) for where, nic in nics for index, vf in enumerate(nic.vf))
     yield from repeats(macs, "Give each VF a MAC of its own.")
-    addresses = [(f"{where}.address", nic.address) for where, nic in nics]
-    addresses += [(f"bond[{index}].address", bond.address) for index, bond in enumerate(config.bonds)]
+    addresses = [(f"{where}.address", uplink.address) for where, uplink in uplinks]
     yield from repeats(addresses, "Give each uplink an address of its own.")
+    routes = (
+        (f"{where}.route[{index}]", (destination(uplink.address, route.to), route.metric or 0))
+        for where, uplink in uplinks
+        for index, route in enumerate(uplink.route)
+        if uplink.address and route.to
+    )
+    yield from repeats(routes, "Give routes to one network different metrics.")
     ends = (
         (f"tunnel[{index}]", (t.type, t.remote_ip, t.local_ip, t.key or 0, t.dst_port or DEFAULT_PORTS.get(t.type)))
         for index, t in enumerate(config.tunnels)
@@ -68,6 +84,12 @@ def _bridge_references(config: Config) -> Iterator[Problem]:
 
 
 def _nic(where: str, nic: NicConfig) -> Iterator[Problem]:
+    if "flow_steering_mode" in nic.params:
+        yield f"{where}.params.flow_steering_mode", "this parameter has a key of its own. Use steering_mode."
+    if nic.external_vfs:
+        for key in (key for key in VF_KEYS if getattr(nic, key)):
+            yield f"{where}.{key}", f"with external_vfs, inhw sets up no VF. Remove {key} or external_vfs."
+        return
     pool = [(f"{where}.vm_pool[{place}]", index) for place, index in enumerate(nic.vm_pool)]
     listed = [(f"{where}.vf[{place}].index", vf.index) for place, vf in enumerate(nic.vf)]
     yield from repeats([*pool, *listed], "List each VF once: either in vm_pool or as a [[nic.vf]].")
@@ -80,8 +102,33 @@ def _nic(where: str, nic: NicConfig) -> Iterator[Problem]:
             yield f"{key}.trunks", "a port is either in one VLAN or a trunk. Remove vlan or trunks."
         if (vf.vlan or vf.trunks) and not (vf.bridge or nic.bridge):
             yield f"{key}.bridge", "missing. VLANs are tagged on a bridge: set bridge here or on the NIC."
-    if "flow_steering_mode" in nic.params:
-        yield f"{where}.params.flow_steering_mode", "this parameter has a key of its own. Use steering_mode."
+        elif vf.external_ids and not (vf.bridge or nic.bridge):
+            yield f"{key}.bridge", "missing. Only a bridge's port has external_ids: set bridge here or on the NIC."
+        if vf.max_tx_rate and (vf.min_tx_rate or 0) > vf.max_tx_rate:
+            yield f"{key}.min_tx_rate", f"{vf.min_tx_rate} is above max_tx_rate, {vf.max_tx_rate}. Lower it."
+
+
+def endpoint_problems(where: str, uplink: UplinkConfig) -> Iterator[Problem]:
+    if uplink.vlan_device and not uplink.vlan:
+        yield f"{where}.vlan", "missing. vlan_device names the device of a VLAN: give its id, or remove vlan_device."
+    if not uplink.address:
+        if uplink.vlan or uplink.route:
+            yield f"{where}.address", "missing. vlan and route belong to the tunnel endpoint: give its address."
+        return
+    if uplink.route and not uplink.link_up:
+        yield f"{where}.link_up", "a route needs a link that is up. Remove link_up or the routes."
+    endpoint = ip_interface(uplink.address)
+    for place, route in enumerate(uplink.route):
+        key, via = f"{where}.route[{place}]", ip_address(route.via) if route.via else None
+        network = ip_network(destination(uplink.address, route.to)) if route.to else None
+        if network and network.version != endpoint.version:
+            yield f"{key}.to", f"it is IPv{network.version}, but address is IPv{endpoint.version}. Use one family."
+        elif network == endpoint.network:
+            yield f"{key}.to", "this is the endpoint's own network, which needs no route. Remove the route."
+        if via == endpoint.ip:
+            yield f"{key}.via", "this is the endpoint's own address. Give the router's, or leave via out."
+        elif via and via not in endpoint.network and not (via.version == endpoint.version == 6 and via.is_link_local):
+            yield f"{key}.via", f"{via} is not in {endpoint.network}. Give a router on the endpoint's own network."
 
 
 def _bond(where: str, bond: BondConfig) -> Iterator[Problem]:

@@ -3,7 +3,7 @@
 import difflib
 import ipaddress
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 PCI_ADDRESS = re.compile(r"(?:pci/)?(?:([0-9a-f]{4,8}):)?([0-9a-f]{2}:[01][0-9a-f]\.[0-7])")
 MAC_ADDRESS = re.compile(r"[0-9a-f]{2}([:-])(?:[0-9a-f]{2}\1){4}[0-9a-f]{2}|(?:[0-9a-f]{4}\.){2}[0-9a-f]{4}")
@@ -84,14 +84,42 @@ def address(text: str) -> str:
     return str(parsed)
 
 
-def host(text: str) -> str:
+def host(text: str, role: str = "a tunnel endpoint") -> str:
     try:
         parsed = ipaddress.ip_address(text.strip())
     except ValueError:
         raise ValueError(f'{text!r} is not an IP address. Write it without a prefix, like "198.51.100.2".') from None
     if parsed.is_multicast or parsed.is_unspecified or "%" in text:
-        raise ValueError(f"{text!r} can't be a tunnel endpoint. Use a unicast address without a zone.")
+        raise ValueError(f"{text!r} can't be {role}. Use a unicast address without a zone.")
     return str(parsed)
+
+
+def gateway(text: str) -> str:
+    return host(text, "a gateway")
+
+
+def network(text: str) -> str:
+    if text.strip().lower() == "default":
+        return "default"
+    try:
+        parsed = ipaddress.ip_interface(text.strip())
+    except ValueError:
+        raise ValueError(f'{text!r} is not a network. Write it like "198.51.101.0/24", or "default".') from None
+    if parsed.ip != parsed.network.network_address or "%" in text:
+        raise ValueError(f'{text!r} is an address within a network. Did you mean "{parsed.network}"?')
+    return str(parsed.network)
+
+
+def external_ids(table: Mapping[str, object]) -> dict[str, str]:
+    """Open vSwitch stores only text, so a number or a truth value becomes the text that ovs-vsctl would store."""
+    for key, value in table.items():
+        if key == "inhw" or key.startswith("inhw-"):
+            raise ValueError(f"{key!r} is one of inhw's own marks. Choose another key.")
+        if not isinstance(value, str | int):
+            raise ValueError(f"{key!r} is {value!r}. Put the value in double quotes, and a key that has a dot too.")
+        if not key or not f"{key}{value}".isprintable():
+            raise ValueError(f"{key!r} = {value!r} has an empty key or a control character. Remove it.")
+    return {key: str(value).lower() if isinstance(value, bool) else str(value) for key, value in table.items()}
 
 
 def host_or_flow(text: str) -> str:

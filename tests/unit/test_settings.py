@@ -35,6 +35,7 @@ class HostWithExample(SimulatedHost):
         host = super().observe(with_switch)
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(writer, "observe_nics", lambda: host.inventory)
+            patch.setattr(writer, "all_settings", lambda: {"txqueuelen": all_settings()["txqueuelen"]})
             return replace(host, readings=writer.Machine().observe(with_switch=False).readings)
 
     def write(self, host, key, value):

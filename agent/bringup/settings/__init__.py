@@ -15,7 +15,6 @@ from store import journal
 from store.errors import StoreError
 from store.journal import Key, Value
 from switchdev.model import Inventory, Link, Nic
-from switchdev.usage import routable_addresses
 
 Values = Iterator[tuple[Key, Value]]
 
@@ -40,6 +39,7 @@ class Setting:
     observe: Callable[[Inventory], Mapping[str, Value]] = lambda inventory: {}
     verify: Callable[[Observed, Step], str | None] = lambda host, step: None  # a fault that the value doesn't show
     destroys: Callable[[Observed, Key, State], Iterable[Key]] = lambda host, key, value: ()  # a rollback restores these
+    items: Callable[[Observed, Link], Iterable[str | None]] = lambda host, link: [None]  # where a device has several
     reset_by_mode: Callable[[Nic], bool] = lambda nic: False  # on the uplink; it is then put back, whoever set it
     stage: Stage | None = None
     order: int = 100  # within its stage, lowest first
@@ -80,8 +80,12 @@ def device_settings(host: Observed, device: Key) -> Iterator[Key]:
     """The settings that are lost with a network device, last first."""
     if link := link_of(host, device):
         for kind in reversed(kinds_in(Stage.DEVICE)):
-            items = routable_addresses(link) if kind == Kind.ADDRESS else [None]
-            yield from (replace(device, kind=kind, item=item) for item in items)
+            yield from (replace(device, kind=kind, item=item) for item in setting_of(kind).items(host, link))
+
+
+def routes_through(host: Observed, device: Key) -> list[Key]:
+    """The kernel drops them when the link goes down, or loses its last address."""
+    return [key for key in device_settings(host, device) if key.kind == Kind.ROUTE]
 
 
 def from_nic(read: Callable[[Nic], State]) -> Callable[[Observed, Key], State]:

@@ -1,10 +1,10 @@
-"""A network device's link state, addresses, IPv6 switch, hw-tc-offload and queues."""
+"""A network device's link state, IPv6 switch, hw-tc-offload and queues."""
 
 from dataclasses import replace
 
-from agent.bringup.observe import REPRESENTOR, UPLINK, link_of, needed
+from agent.bringup.observe import REPRESENTOR, UPLINK
 from agent.bringup.resolve import Resolved
-from agent.bringup.settings import Setting, Stage, Values, from_link, from_nic, to_link
+from agent.bringup.settings import Setting, Stage, Values, from_link, from_nic, routes_through, to_link
 from agent.bringup.steps import ABSENT, Kind
 from store.journal import Key
 from switchdev import ethtool, links
@@ -12,27 +12,21 @@ from switchdev import ethtool, links
 
 def _wanted_up(config: Resolved) -> Values:
     # The representor's state is the VF's carrier.
-    yield from ((replace(key, role=REPRESENTOR), True) for _, _, key in config.host_vfs(Kind.LINK_UP))
+    yield from ((replace(key, role=REPRESENTOR), True) for _, vf, key in config.host_vfs(Kind.LINK_UP) if vf.link_up)
     yield from ((key, True) for bond, key in config.bond_members(Kind.LINK_UP) if not bond.external)
-    for uplink, key in config.uplinks(Kind.LINK_UP):
-        yield key, True
-        if uplink.address and uplink.uplink_bridge:
-            yield Key(Kind.LINK_UP, name=uplink.uplink_bridge), True
-
-
-def _wanted_addresses(config: Resolved) -> Values:
-    for uplink, key in config.uplinks(Kind.ADDRESS):
-        if uplink.address:
-            # A bridge port's packets go to the bridge, so the address belongs on the bridge's internal port.
-            yield replace(key, item=uplink.address), uplink.uplink_bridge is None
-            if uplink.uplink_bridge:
-                yield Key(Kind.ADDRESS, name=uplink.uplink_bridge, item=uplink.address), True
+    for endpoint in config.endpoints:
+        if endpoint.config.link_up:
+            stack = endpoint.stack(Kind.LINK_UP)
+            yield stack[0], True
+            if endpoint.config.address:
+                yield stack[-1], True
 
 
 def _wanted_tc_offload(config: Resolved) -> Values:
     for wanted, nic in config.nics:
         yield Key(Kind.TC_OFFLOAD, nic.pci, role=UPLINK), True
-        yield from ((Key(Kind.TC_OFFLOAD, nic.pci, index, REPRESENTOR), True) for index in range(wanted.vfs))
+        indexes = () if wanted.external_vfs else range(wanted.vfs)
+        yield from ((Key(Kind.TC_OFFLOAD, nic.pci, index, REPRESENTOR), True) for index in indexes)
 
 
 def _queue_setting(kind: str, field: str, name: str, order: int) -> Setting:
@@ -65,20 +59,11 @@ LINK_UP = Setting(
     read=from_link(lambda host, link: link.up),
     write=to_link(links.set_up),
     wanted=_wanted_up,
+    destroys=lambda host, key, up: () if up else routes_through(host, key),
     reset_by_mode=lambda nic: nic.mode_recreates_uplink,
     stage=Stage.DEVICE,
     order=40,
     interrupts=True,
-    repairable=True,
-)
-ADDRESS = Setting(
-    Kind.ADDRESS,
-    describe=lambda step: f"{'add' if step.after else 'remove'} address {step.key.item}",
-    read=lambda host, key: key.item in link.addresses if (link := link_of(host, key)) else ABSENT,
-    write=lambda host, key, present: links.set_address(needed(link_of(host, key)), key.item or "", present),
-    wanted=_wanted_addresses,
-    stage=Stage.DEVICE,
-    order=50,
     repairable=True,
 )
 TC_OFFLOAD = Setting(

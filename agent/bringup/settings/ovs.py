@@ -1,12 +1,12 @@
 """Open vSwitch's options, bridges and ports, which are written in one transaction, and the work that follows it."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
 from agent.bringup.observe import Observed, needed
 from agent.bringup.resolve import Resolved
 from agent.bringup.settings import Setting, Values, device_settings
-from agent.bringup.steps import ABSENT, Kind, Step
+from agent.bringup.steps import ABSENT, Kind, State, Step
 from offload_checks.tc import sweep
 from ovs_flows import changes, service, writer
 from ovs_flows.changes import BridgeSpec, PortSpec, spec_of
@@ -32,8 +32,8 @@ def _announce_members(host: Observed, ports: Container[str]) -> None:
 
 
 def _wanted_options(resolved: Resolved) -> Values:
-    options = {"hw-offload": "true" if resolved.nics else None, "tc-policy": resolved.config.ovs.tc_policy}
-    return ((Key(Kind.OVS_OPTION, item=name), value) for name, value in options.items() if value)
+    options = ({"hw-offload": "true"} if resolved.nics else {}) | resolved.config.ovs.other_config
+    return ((Key(Kind.OVS_OPTION, item=name), value) for name, value in options.items())
 
 
 def _describe_port(step: Step) -> str:
@@ -44,6 +44,7 @@ def _describe_port(step: Step) -> str:
     words += [f"VLAN {port.tag}"] if port.tag else []
     words += [f"trunk of {','.join(map(str, port.trunks))}"] if port.trunks else []
     words += ["protected"] if port.protected else []
+    words += [f"external_ids:{key}={value}" for key, value in port.external_ids]
     detail = f" ({text})" if (text := ", ".join(filter(None, words))) else ""
     return f"{'change to a port of' if isinstance(before, PortSpec) else 'add to'} bridge {port.bridge}{detail}"
 
@@ -53,6 +54,12 @@ def _port_error(host: Observed, step: Step) -> str | None:
     if isinstance(step.after, PortSpec) and (step.after.type or step.key.name in host.inventory.link):
         return needed(host.switch).interface[needed(step.key.name)][2].error
     return None
+
+
+def _lost_with_port(host: Observed, key: Key, spec: State) -> Iterable[Key]:
+    """An internal port's device is Open vSwitch's own, and goes with the port."""
+    present = spec_of(needed(host.switch), needed(key.name))
+    return device_settings(host, key) if present and present.type == "internal" else ()
 
 
 def _restart(host: Observed, key: Key, value: bool) -> None:
@@ -86,6 +93,7 @@ PORT = Setting(
     describe=_describe_port,
     read=lambda host, key: spec_of(host.switch, key.name) if host.switch and key.name else ABSENT,
     verify=_port_error,
+    destroys=_lost_with_port,
     journaled=False,
 )
 PURGE = Setting(

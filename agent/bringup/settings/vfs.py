@@ -1,13 +1,16 @@
-"""The number of VFs, their MACs and their drivers."""
+"""The number of VFs, their MACs, their rates and their drivers."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 
 from agent.bringup.observe import REPRESENTOR, UPLINK, VF_NETDEV, Observed, link_of, needed, nic_of, vf_of
-from agent.bringup.settings import Setting, Stage, device_settings, from_nic
-from agent.bringup.steps import ABSENT, Kind, State
+from agent.bringup.resolve import Resolved
+from agent.bringup.settings import Setting, Stage, Values, device_settings, from_nic
+from agent.bringup.steps import ABSENT, Kind, State, Step
 from store.journal import Key
-from switchdev import eswitch, inventory, links, pci
+from switchdev import eswitch, inventory, links, pci, vf_rates
+from switchdev.model import Inventory
+from switchdev.vf_rates import Rates
 
 
 def _set_count(host: Observed, key: Key, count: int) -> None:
@@ -24,10 +27,37 @@ def _set_mac(host: Observed, key: Key, mac: str) -> None:
     links.set_vf_mac(needed(link_of(host, replace(key, role=UPLINK))), needed(key.vf), mac)
 
 
+def _observe_rates(found: Inventory) -> dict[str, str]:
+    uplinks = ((nic, found.link.get(nic.uplink or "")) for nic in found.nics if nic.vfs and nic.may_have_eswitch)
+    return {
+        f"{nic.pci}/{index}": str(rates)
+        for nic, uplink in uplinks
+        if uplink
+        for index, rates in vf_rates.read(uplink).items()
+    }
+
+
+def _wanted_rates(config: Resolved) -> Values:
+    for _, vf, key in config.host_vfs(Kind.VF_RATE):
+        if (vf.min_tx_rate, vf.max_tx_rate) != (None, None):
+            yield key, str(Rates(vf.min_tx_rate or 0, vf.max_tx_rate or 0))
+
+
+def _describe_rates(step: Step) -> str:
+    least, most = Rates.parse(str(step.after))
+    bounds = " and ".join([f"at least {least}"] * bool(least) + [f"at most {most}"] * bool(most))
+    return f"set the transmit rate to {bounds} Mbit/s" if bounds else "lift the bounds on the transmit rate"
+
+
+def _set_rates(host: Observed, key: Key, rates: str) -> None:
+    vf_rates.write(needed(link_of(host, replace(key, role=UPLINK))), needed(key.vf), Rates.parse(rates))
+
+
 def lost_with_vfs(host: Observed, key: Key, value: State) -> Iterator[Key]:
     for vf in needed(nic_of(host, key)).vfs:
         representor = Key(Kind.TC_OFFLOAD, key.pci, vf.index, REPRESENTOR)
-        yield from (*device_settings(host, representor), representor, Key(Kind.VF_MAC, key.pci, vf.index))
+        yield from (*device_settings(host, representor), representor)
+        yield from (Key(kind, key.pci, vf.index) for kind in (Kind.VF_RATE, Kind.VF_MAC))
 
 
 def _lost_with_autoprobe(host: Observed, key: Key, on: State) -> list[Key]:
@@ -40,7 +70,9 @@ COUNT = Setting(
     describe=lambda step: f"set the number of VFs to {step.change}",
     read=from_nic(lambda nic: len(nic.vfs)),
     write=_set_count,
-    wanted=lambda config: ((Key(Kind.VF_COUNT, nic.pci), wanted.vfs) for wanted, nic in config.nics),
+    wanted=lambda config: (
+        (Key(Kind.VF_COUNT, nic.pci), want.vfs) for want, nic in config.nics if want.vfs or not want.external_vfs
+    ),
     destroys=lost_with_vfs,
     makes_devices=True,
     read_back_seconds=120,
@@ -71,4 +103,15 @@ MAC = Setting(
     wanted=lambda config: ((key, vf.mac) for _, vf, key in config.host_vfs(Kind.VF_MAC) if vf.mac),
     stage=Stage.ESWITCH,
     order=20,
+)
+RATE = Setting(
+    Kind.VF_RATE,
+    describe=_describe_rates,
+    observe=_observe_rates,
+    read=lambda host, key: host.readings.get(Kind.VF_RATE, {}).get(f"{key.pci}/{key.vf}", ABSENT),
+    write=_set_rates,
+    wanted=_wanted_rates,
+    stage=Stage.ESWITCH,
+    order=30,
+    repairable=True,
 )
