@@ -15,6 +15,7 @@ from agent.options.shared import Command, number_option, optional_config
 
 if TYPE_CHECKING:
     from offload_checks.selftest.choice import Wish
+    from store.config import Config
 
 
 def _peer(_context: click.Context, _option: click.Parameter, value: str | None) -> str | None:
@@ -59,18 +60,30 @@ def progress(message: str) -> None:
     show([message], sys.stderr)
 
 
+def _reserved(config: "Config", named: bool) -> dict[str, str]:
+    """An orchestrator may hand out a free VF at any moment, so only the operator can say that one is to spare."""
+    from libvirt_hooks.vfs import pool
+    from store.journal import former_names
+    from switchdev.inventory import observe
+
+    if not any(each.vm_pool or each.external_vfs for each in config.nics):
+        return {}
+    inventory = observe()
+    marked = (inventory.find_nic(each.device, former_names()) for each in config.nics if each.external_vfs)
+    theirs = () if named else (vf.pci for nic in marked if nic for vf in nic.vfs)
+    reserved = dict.fromkeys(theirs, "is an orchestrator's, and is used only if named with --vf")
+    return reserved | {vf.pci: "is in the vm_pool" for _, _, vf in pool(config, inventory)}
+
+
 @contextmanager
 def vf_request(
     command: str, config_path: Path | None, nic: str | None, vfs: tuple[str, ...], peer: str | None
 ) -> Iterator["Wish"]:
-    from libvirt_hooks.vfs import pool
     from offload_checks.selftest.choice import BadChoice, NoVfs, Wish
-    from switchdev.inventory import observe
 
     config = optional_config(config_path)
     require_root(command)
-    pooled = pool(config, observe()) if config and any(each.vm_pool for each in config.nics) else ()
-    reserved = {vf.pci: "is in the vm_pool" for _, _, vf in pooled}
+    reserved = _reserved(config, named=bool(vfs)) if config else {}
     try:
         yield Wish(nic, vfs, peer, reserved)
     except BadChoice as error:
