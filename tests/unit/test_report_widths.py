@@ -23,6 +23,8 @@ from ovs_flows.model import Interface, Port
 from ovs_flows.vm_names import vms_by_port
 from store.config import parse
 from tests.unit import doctor_hosts as make
+from tests.unit.layered_host import LayeredHost
+from tests.unit.simulated_host import PFS
 from tests.unit.test_bench import benchmark, path
 
 HERE = Path(__file__).parent
@@ -138,6 +140,6 @@ def test_top_shows_whole_rows_within_a_small_terminal(height):
 def test_the_starter_config_is_not_wrapped(monkeypatch, capsys):
     monkeypatch.setenv("COLUMNS", "40")
     monkeypatch.setattr("os.geteuid", lambda: 0)
-    monkeypatch.setattr("agent.bringup.observe.observe_nics", lambda: HOST.inventory)
+    monkeypatch.setattr("agent.bringup.writer.Machine", LayeredHost)
     assert run(["init"]) == 0
-    assert [nic.device for nic in parse(capsys.readouterr().out, "init").nics] == [make.PF0, make.PF1]
+    assert tuple(nic.device for nic in parse(capsys.readouterr().out, "init").nics) == PFS
