@@ -21,6 +21,8 @@ CHOICES = {
     "mtu": [None, 1600],
     "bridge": ["br0", "br1"],
     "vfs": [1, 2],
+    "vlan": [None, 3000],
+    "route": [None, "203.0.113.0/24"],
 }
 BASE = {key: values[0] for key, values in CHOICES.items()}
 # The host's management network, and a container's, on inhw's bond.
@@ -44,6 +46,11 @@ def config(**changes):
     chosen = BASE | changes
     uplink = f'address = "{chosen["address"]}/24"\n' if chosen["address"] else ""
     uplink += "".join(f"{key} = {chosen[key]!r}\n" for key in ("uplink_bridge", "mtu") if chosen[key])
+    if chosen["address"] and chosen["vlan"]:
+        uplink += f"vlan = {chosen['vlan']}\n"
+    if chosen["address"] and chosen["route"]:
+        router = chosen["address"].rpartition(".")[0] + ".254"
+        uplink += f'route = [{{to = "{chosen["route"]}", via = "{router}"}}]\n'
     text = "".join(f'[[bridge]]\nname = "{name}"\n' for name in (chosen["bridge"], chosen["uplink_bridge"]) if name)
     text += '[[nic]]\ndevice = "PF1"\nvfs = 1\nbind_vfs = false\n'
     text += f'[[nic]]\ndevice = "PF0"\nvfs = {chosen["vfs"]}\nbind_vfs = false\nbridge = "{chosen["bridge"]}"\n'
@@ -243,13 +250,28 @@ def test_apply_brings_the_host_back_after_the_database_is_lost(hv, inhw):
     assert (status, set(state(hv)) ^ set(before)) == (0, set()), output
 
 
+def test_the_configs_own_vlan_and_route_are_not_foreign_but_what_is_on_them_is(hv, inhw):
+    own = {"vlan": 3000, "route": "203.0.113.0/24"}
+    assert inhw("apply", **own)[0] == 0
+    hv.sh(f"ip link add link bond0.3000 name xpod netns {NAMESPACE} type macvlan")
+    assert refusals(hv, inhw, "apply", bond=None, **own) == [
+        "bond0.3000 has xpod in network namespace blue on top of it"
+    ]
+    hv.sh(CLEAR)
+    # The second change also makes a bond of an uplink that is on a bridge.
+    for bond in (None, "balance-xor"):
+        status, output = inhw("apply", bond=bond, uplink_bridge="br-up", **own)
+        assert status == 0, output
+    hv.sh("ip route show 203.0.113.0/24 | grep vlan3000; ovs-vsctl port-to-br bond0; ip link show p0 | grep bond0")
+
+
 def test_random_changes_among_random_foreign_things_are_refused_or_harmless(hv, inhw):
     """INHW_SEED chooses another run."""
     chance, applied, verdicts, faults = random.Random(SEED), dict(BASE), collections.Counter(), []
     stacker = Stacker(chance)
     for _ in range(ROUNDS):
         devices = hv.sh(f"{CLEAR}\nls /sys/class/net").out.split()
-        devices = [name for name in devices if name in ("p0", "p1") or name.startswith(("pf0", "bond0", "br"))]
+        devices = [name for name in devices if name.startswith(("p0", "p1", "pf0", "bond0", "br", "vlan"))]
         script = "".join(stacker.script(chance.choice(devices)) for _ in range(chance.randint(1, 2)))
         hv.sh(script)
         before = foreign(hv)
