@@ -7,8 +7,7 @@ from collections.abc import Iterable
 from ipaddress import ip_address
 
 from switchdev import netlink
-from switchdev.iproute import route_socket
-from switchdev.model import Link, Route
+from switchdev.model import Route
 
 GETROUTE, GETNEIGH = 26, 30
 RTMSG = struct.Struct("=BB5xB4x")  # family, prefix length, type
@@ -62,17 +61,3 @@ def _route(address: str, neighbours: dict[tuple[int, bytes | None], str | None])
         unicast=RTMSG.unpack_from(message)[2] == RTN_UNICAST,
         neighbour=neighbours.get((index, gateway or packed)),
     )
-
-
-def gateway_routes(link: Link) -> list[str]:
-    """The routes that use a next hop on this link, such as "default via 192.0.2.1"."""
-    with route_socket(f"listing the routes of {link.name}") as requests:
-        found = []
-        for route in requests.route("dump", family=socket.AF_UNSPEC):
-            prefix = f"{route.get_attr('RTA_DST')}/{route['dst_len']}" if route["dst_len"] else "default"
-            hops = [(route.get_attr("RTA_OIF"), route)]
-            hops += [(hop["oif"], hop) for hop in route.get_attr("RTA_MULTIPATH") or ()]
-            for index, hop in hops:
-                if index == link.index and (gateway := hop.get_attr("RTA_GATEWAY")):
-                    found.append(f"{prefix} via {gateway}")
-        return found
