@@ -38,6 +38,10 @@ def foreseeable(subject: Subject, protocol: int | None = None) -> Iterator[Clue]
 
 def reasons(subject: Subject) -> Iterator[Clue]:
     yield from foreseeable(subject)
+    names = [term.name for term in subject.shape.actions]
+    if "ct" in names and set(names) <= {"ct", "ct_clear"}:
+        # mlx5 takes the filter, but has no rule for a packet that comes back from its table of connections.
+        yield Clue("nic-action", "no output or drop after ct(...), so the NIC hands each packet to the CPU", "likely")
     if _uses_conntrack(subject):
         yield _missing_connection(subject)
     if subject.shape.encap and not subject.routes:

@@ -49,9 +49,9 @@ CASES = {
     "one way": Case("ct-one-way-udp", "udp", "udp,actions=ct(zone=4),output:pf0vf1"),
     "no module": Case("kernel-module", "act_mpls", "ip,actions=push_mpls:0x8847,output:pf0vf1"),
     "no verdict": Case("nic-action", "no output", "ip,actions=ct(commit,zone=8),ct_clear"),
+    "bare commit": Case("nic-action", "no output", "udp,actions=ct(commit,zone=6)"),
     # Older drivers refuse these, or keep their packets on the CPU.
     "committed one way": Case(None, "", "udp,actions=ct(commit,zone=5),output:pf0vf1"),
-    "bare commit": Case(None, "", "udp,actions=ct(commit,zone=6)"),
     "rewrite first": Case(None, "", "udp,actions=mod_tp_dst:10,ct(commit,zone=9),output:pf0vf1"),
 }
 
@@ -136,10 +136,18 @@ def test_a_connection_that_is_not_in_the_card(traffic, report, name):
 
 
 @pytest.mark.core
-@pytest.mark.parametrize("name", ["no module", "no verdict"])
-def test_a_refusal_of_this_kernel(traffic, report, name):
+def test_an_action_whose_module_is_missing(traffic, report):
+    (flow,) = traffic.flows(report, "no module")
+    assert (flow["place"], flow["cause"]["id"]) == ("software", "kernel-module"), flow
+    assert CASES["no module"].evidence in flow["cause"]["evidence"]
+
+
+@pytest.mark.core
+@pytest.mark.parametrize(("name", "zone"), [("bare commit", 6), ("no verdict", 8)])
+def test_the_driver_takes_a_flow_that_ends_in_ct_yet_its_packets_reach_the_cpu(host, traffic, report, name, zone):
     (flow,) = traffic.flows(report, name)
-    assert (flow["place"], flow["cause"]["id"]) == ("software", CASES[name].cause), flow
+    assert "HW_OFFLOAD" in host.sh(f"conntrack -L --zone {zone}").out
+    assert (flow["place"], flow["software_rate"] > 0, flow["cause"]["id"]) == ("hardware", True, "nic-action"), flow
     assert CASES[name].evidence in flow["cause"]["evidence"]
 
 
