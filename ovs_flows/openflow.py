@@ -21,6 +21,11 @@ def commit(bridge: str, lines: Sequence[str]) -> None:
     _ofctl("bundle", bridge, "-", stdin="".join(f"{line}\n" for line in lines))
 
 
+def add_tlv_map(bridge: str, mapping: str) -> None:
+    """Give a Geneve option a `tun_metadata` field, on this bridge alone."""
+    _ofctl("add-tlv-map", bridge, mapping)
+
+
 def set_flood(bridge: str, port: int, flood: bool) -> None:
     # OpenFlow 1.1 dropped this flag.
     _ofctl("mod-port", bridge, str(port), "flood" if flood else "no-flood", version="OpenFlow10")

@@ -59,7 +59,9 @@ def command(config_path: Path | None, as_json: bool, peer: str | None, serve: bo
 
     feature = FEATURES[options["feature"]]
     if bool(peer) != (serve or feature.is_tunnel):
-        raise click.UsageError("--peer goes with --feature vxlan or gre on one host, and with --serve on the other.")
+        raise click.UsageError(
+            "--peer goes with --feature vxlan, gre or geneve on one host, and with --serve on the other."
+        )
     choice = vf_request("bench", config_path, options["nic"], options["vfs"], peer)
     if serve:
         with choice as wish:

@@ -22,8 +22,8 @@ from offload_checks.selftest.features import FEATURES
 def command(as_json: bool, names: tuple[str, ...], peer: str | None, wait: int, clean: bool, **choice: Any) -> Exit:
     """Send traffic between two free VFs, and show which features the hardware counters prove offloaded.
 
-    For VXLAN and GRE, run it on two hosts, each with the other's address as --peer. Exits with 1 when a feature
-    is not offloaded, and with 3 when one could not be tested.
+    For VXLAN, GRE and Geneve, run it on two hosts, each with the other's address as --peer. Exits with 1 when a
+    feature is not offloaded, and with 3 when one could not be tested.
     """
     from agent.reports.selftest import exit_status, report_json, report_lines
     from offload_checks.selftest import proof, rig

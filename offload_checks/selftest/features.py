@@ -11,6 +11,9 @@ ROUTER_MAC = "02:69:6e:68:77:01"
 VLAN = 7
 ZONE = 64900
 TUNNEL_KEY = 16777000
+# OVN's option, in which it names a packet's logical ports. A card matches one class and type, so no other will do.
+GENEVE_OPTION = "{class=0x102,type=0x80,len=4}->tun_metadata0"
+_OPTION_VALUE = "0x10002"
 TTL = 32  # pktgen's, so that its packets take the flows that were proved
 
 
@@ -23,7 +26,7 @@ class Feature:
 
     @property
     def is_tunnel(self) -> bool:
-        return self.name in ("vxlan", "gre")
+        return self.name in ("vxlan", "gre", "geneve")
 
     @property
     def is_tracked(self) -> bool:
@@ -58,7 +61,7 @@ class Feature:
 # Two hosts must agree on these numbers.
 FEATURES = {
     name: Feature(name, subnet)
-    for subnet, name in enumerate(("l2", "vlan", "routing", "conntrack", "nat", "vxlan", "gre"), 1)
+    for subnet, name in enumerate(("l2", "vlan", "routing", "conntrack", "nat", "vxlan", "gre", "geneve"), 1)
 }
 NEW_FLOWS = Feature("l2", 200, flow_per_port=True)
 
@@ -111,10 +114,13 @@ def _local(feature: Feature, wiring: Wiring) -> Iterator[tuple[int, str, str]]:
 def _tunnelled(feature: Feature, wiring: Wiring) -> Iterator[tuple[int, str, str]]:
     """Each host's sender talks to the other's receiver, whose MAC it learns by ARP."""
     tunnel = wiring.tunnels[feature.name]
+    add_option, with_option = "", ""
+    if feature.name == "geneve":
+        add_option, with_option = f"set_field:{_OPTION_VALUE}->tun_metadata0,", f"tun_metadata0={_OPTION_VALUE},"
     for port, own, other in (
         (wiring.sender, feature.sender, feature.receiver),
         (wiring.receiver, feature.receiver, feature.sender),
     ):
         for match in ("udp,nw_src={},nw_dst={}", "arp,arp_spa={},arp_tpa={}"):
-            yield 0, f"in_port={port},{match.format(own, other)}", f"output:{tunnel}"
-            yield 0, f"in_port={tunnel},{match.format(other, own)}", f"output:{port}"
+            yield 0, f"in_port={port},{match.format(own, other)}", f"{add_option}output:{tunnel}"
+            yield 0, f"in_port={tunnel},{with_option}{match.format(other, own)}", f"output:{port}"

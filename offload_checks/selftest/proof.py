@@ -32,7 +32,7 @@ def prove(rig: Rig, features: Sequence[Feature], peer_seconds: float, say: Say) 
         if feature not in rows and feature not in messages:
             reason = (
                 f"no answer from {rig.subject.peer}. Run the same command there with this host's address as --peer, "
-                "and let UDP port 4789 and GRE through both firewalls."
+                "and let UDP ports 4789 and 6081 and GRE through both firewalls."
             )
             rows[feature] = Row(feature.name, "untested", reason=reason)
     pending, rounds, deadline = list(messages), 0, time.monotonic() + _PATIENCE_SECONDS

@@ -13,7 +13,7 @@ from offload_checks.selftest import bridge, endpoints, restore
 from offload_checks.selftest.choice import BadChoice, Wish, choose
 from offload_checks.selftest.echo import Echo
 from offload_checks.selftest.endpoints import Endpoint
-from offload_checks.selftest.features import Feature, Wiring, rules
+from offload_checks.selftest.features import GENEVE_OPTION, Feature, Wiring, rules
 from offload_checks.selftest.record import Device
 from ovs_flows import appctl, openflow
 from ovs_flows.database import read_switch
@@ -121,6 +121,8 @@ def _connect(sender: Endpoint, receiver: Endpoint, features: Sequence[Feature], 
     missing, tunnels = {}, {}
     for name, is_tunnel in {feature.name: feature.is_tunnel for feature in features}.items():
         try:
+            if name == "geneve":
+                openflow.add_tlv_map(bridge.NAME, GENEVE_OPTION)
             if is_tunnel:
                 tunnels[name] = _ofport(switch, bridge.tunnel_port(name))
             elif name == "vlan":

@@ -35,7 +35,7 @@ CONFIGS = {
     """,
 }
 PEER = {"hv1": "198.51.100.2", "hv2": "198.51.100.1"}
-FEATURES = ["l2", "vlan", "routing", "conntrack", "nat", "vxlan", "gre"]
+FEATURES = ["l2", "vlan", "routing", "conntrack", "nat", "vxlan", "gre", "geneve"]
 RECORD = "/var/lib/inhw/selftest.json"
 
 STATE = """

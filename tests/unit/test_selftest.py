@@ -100,11 +100,18 @@ def test_the_port_that_leads_to_the_peer_is_used():
 
 
 def test_no_two_features_share_a_match():
-    wiring = Wiring(1, 2, "02:00:00:00:00:01", "02:00:00:00:00:02", {"vxlan": 3, "gre": 4})
+    wiring = Wiring(1, 2, "02:00:00:00:00:01", "02:00:00:00:00:02", {"vxlan": 3, "gre": 4, "geneve": 5})
     features = [*FEATURES.values(), *(feature.twin() for feature in FEATURES.values()), NEW_FLOWS]
     lines = [(feature, line) for feature in features for line in rules(feature, wiring)]
     assert len({line.partition("actions=")[0] for _, line in lines}) == len(lines)
     assert all(("pkt_mark" in line) == feature.on_cpu for feature, line in lines)
+
+
+def test_geneve_adds_and_matches_the_option_that_ovn_does():
+    lines = rules(FEATURES["geneve"], Wiring(1, 2, "02:00:00:00:00:01", "02:00:00:00:00:02", {"geneve": 5}))
+    sent = [line for line in lines if line.endswith("actions=set_field:0x10002->tun_metadata0,output:5")]
+    received = [line for line in lines if "in_port=5,tun_metadata0=0x10002," in line]
+    assert len(sent) == len(received) == len(lines) / 2 == 4
 
 
 def flow(way, packets, hardware, chain=0, subnet=1, place="hardware", actions="rep01"):
