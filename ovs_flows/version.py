@@ -1,6 +1,9 @@
 """Which release of Open vSwitch a version string, or a line of saved text, stands for."""
 
 import re
+from dataclasses import replace
+
+from ovs_flows.model import Switch
 
 # NVIDIA's builds lead with DOCA's number, and end with the release that they are based on.
 _NVIDIA = r"(?:[0-9][0-9._-]{1,40}based[._-])?"
@@ -16,6 +19,12 @@ def parse_ovs_version(text: str | None) -> tuple[int, int, int] | None:
     """Read `3.5`, `2.17.12` or `2.9.2-0011-25.02-based-3.3.3`."""
     found = _RELEASE.match((text or "").strip())
     return (int(found[1]), int(found[2]), int(found[3] or 0)) if found else None
+
+
+def with_running_version(switch: Switch, answer: str) -> Switch:
+    """`answer` is that of `ovs-appctl version`. The database keeps the old one until ovsdb-server is restarted too."""
+    running = answer.partition("\n")[0].rpartition(") ")[2].strip()
+    return replace(switch, version=running) if parse_ovs_version(running) else switch
 
 
 def find_ovs_version(line: str) -> str | None:

@@ -16,6 +16,7 @@ def command(as_json: bool) -> Exit:
     require_root("status")
     from agent.reports.status import status_json, status_lines
     from ovs_flows import appctl, database
+    from ovs_flows.version import with_running_version
     from ovs_flows.vm_names import vms_by_port
     from store import leases
     from switchdev import inventory, usage
@@ -25,7 +26,8 @@ def command(as_json: bool) -> Exit:
     switch = None
     try:
         switch = database.read_switch()
-        appctl.call("version")  # the database alone says nothing of whether anything forwards
+        # The database alone says nothing of whether anything forwards.
+        switch = with_running_version(switch, appctl.call("version"))
     except OvsError as error:
         errors.append(str(error))
     users = usage.users(host, [vf for nic in host.nics for vf in nic.vfs], leases.vm_by_vf())

@@ -31,6 +31,7 @@ from ovs_flows import appctl
 from ovs_flows.database import read_switch
 from ovs_flows.errors import OvsError
 from ovs_flows.model import GRE_TYPES, TUNNEL_TYPES, Switch
+from ovs_flows.version import with_running_version
 from switchdev.drivers import can_lose_slow_path
 from switchdev.errors import HostError
 from switchdev.inventory import observe
@@ -70,6 +71,7 @@ def take_sample(
     inventory = scan.read("inventory", read_inventory or observe)
     switch = scan.read("ovsdb", lambda: read_switch(timeout=timeout))
     scan.read("datapath", scan.read_datapath)
+    switch = switch and with_running_version(switch, scan.version)
     host = HostState(inventory, switch, datapath_ports=scan.ports)
 
     if previous:
@@ -121,6 +123,7 @@ class _Scan:
         self.sources: dict[str, Source] = {}
         self.failures: dict[str, str] = {}
         self.pid: int | None = None
+        self.version = ""
         self.ports: tuple[DatapathPort, ...] | None = None
         self.upcalls: Upcalls | None = None
         self.qdiscs: dict[str, Qdisc] | None = None
@@ -152,6 +155,7 @@ class _Scan:
     def read_datapath(self) -> None:
         self.ports = self.vswitchd.ports()
         self.upcalls = self.vswitchd.upcalls()
+        self.version = self.vswitchd.version()
         self.pid = appctl.vswitchd_pid()
 
     def read_tc(self, dated: bool) -> None:

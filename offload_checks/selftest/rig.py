@@ -19,6 +19,7 @@ from ovs_flows import appctl, openflow
 from ovs_flows.database import read_switch
 from ovs_flows.errors import OvsError
 from ovs_flows.model import Switch
+from ovs_flows.version import with_running_version
 from store import leases
 from store.lock import change_lock
 from switchdev import ethtool, usage
@@ -68,8 +69,8 @@ def set_up(wish: Wish, features: Sequence[Feature], say: Say) -> Iterator[Rig]:
     with _locked(say):
         if _recover():
             say("cleaned up after an earlier run")
-        appctl.call("version")  # a database without its daemon would take the ports, and never act
-        inventory, switch = observe(), read_switch()
+        running = appctl.call("version")  # a database without its daemon would take the ports, and never act
+        inventory, switch = observe(), with_running_version(read_switch(), running)
         candidates = [vf for nic in inventory.nics if nic.switchdev for vf in nic.vfs]
         users = usage.users(inventory, candidates, leases.vm_by_vf(), up_is_use=not wish.vfs)
         nic, *vfs = choose(inventory, switch, wish, users, route.device if route else None)

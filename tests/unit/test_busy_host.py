@@ -84,6 +84,9 @@ class Host:
     def ports(self):
         return DatapathPort(1, "pf0vf0"), DatapathPort(2, "pf0vf1")
 
+    def version(self):
+        return ""
+
     def upcalls(self):
         return None
 

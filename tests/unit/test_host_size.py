@@ -113,6 +113,9 @@ class Host:
     def ports(self):
         return self.state.datapath_ports
 
+    def version(self):
+        return ""
+
     def upcalls(self):
         return self.state.upcalls
 

@@ -1,6 +1,7 @@
 import pytest
 
-from ovs_flows.version import find_ovs_version, parse_ovs_version
+from ovs_flows.model import Switch
+from ovs_flows.version import find_ovs_version, parse_ovs_version, with_running_version
 
 NVIDIA = "2.9.2-0011-25.02-based-3.3.3"
 
@@ -38,3 +39,15 @@ def test_a_version_string(text, release):
 )
 def test_a_version_in_saved_text(line, release):
     assert find_ovs_version(line) == release
+
+
+@pytest.mark.parametrize(
+    ("answer", "expected"),
+    [
+        ("ovs-vswitchd (Open vSwitch) 4.0.0\nDPDK 25.11.0\n", "4.0.0"),
+        ("ovs-vswitchd (Open vSwitch) 2.9.2-0011-25.02-based-3.3.3\n", "2.9.2-0011-25.02-based-3.3.3"),
+        ("", "3.5.0"),
+    ],
+)
+def test_the_daemons_version_counts_over_the_databases(answer, expected):
+    assert with_running_version(Switch("3.5.0"), answer).version == expected

@@ -100,6 +100,9 @@ class Host:
     def ports(self):
         return tuple(DatapathPort(index, name) for name, index in PORTS.items())
 
+    def version(self):
+        return ""
+
     def upcalls(self):
         return None
 

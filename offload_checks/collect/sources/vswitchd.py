@@ -43,6 +43,9 @@ class Vswitchd:
         self._timeout = timeout
         self.skipped_lines = 0
 
+    def version(self) -> str:
+        return appctl.call("version", timeout=self._timeout)
+
     def ports(self) -> tuple[DatapathPort, ...]:
         return parse_ports(appctl.call("dpctl/show", timeout=self._timeout))
 
