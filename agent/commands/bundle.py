@@ -33,7 +33,10 @@ _INTERVAL = 1
 )
 @click.option("--redact", is_flag=True, help="Replace addresses and names with consistent substitutes.")
 @number_option("--timeout", click.IntRange(1, 3600), 30, "How long each tool whose output is kept may run.")
-def command(config_path: Path | None, as_json: bool, output: Path | None, redact: bool, timeout: int) -> Exit:
+@click.option("--no-firmware", is_flag=True, help="Don't run mstconfig, which locks the card for seconds.")
+def command(
+    config_path: Path | None, as_json: bool, output: Path | None, redact: bool, timeout: int, no_firmware: bool
+) -> Exit:
     """Write a support archive, which `inhw explain` reads on any machine.
 
     Changes nothing else, and needs no config. A source that fails is listed and the rest is still written.
@@ -50,7 +53,7 @@ def command(config_path: Path | None, as_json: bool, output: Path | None, redact
         raise Failure(Exit.USAGE, f"{path.parent}: no such directory. Give --output a file in one that exists.")
     require_root("bundle")
     try:
-        bundle = _collect(config_path, redact, timeout)
+        bundle = _collect(config_path, redact, timeout, not no_firmware)
     except BundleError as error:
         raise Failure(Exit.FINDING, f"{path}: {error}") from error
     data = encode(bundle)
@@ -69,7 +72,7 @@ def command(config_path: Path | None, as_json: bool, output: Path | None, redact
     return Exit.BLIND if blind else Exit.FINE
 
 
-def _collect(config_path: Path | None, redact: bool, timeout: float) -> "Bundle":
+def _collect(config_path: Path | None, redact: bool, timeout: float, ask_firmware: bool) -> "Bundle":
     from agent.reports.bundle import with_report
     from offload_checks.bundle import gather, redaction
     from store.config.reader import SIZE_LIMIT
@@ -84,7 +87,7 @@ def _collect(config_path: Path | None, redact: bool, timeout: float) -> "Bundle"
             raise
         # The errors quote the config, so a redacted bundle leaves them out.
         failures["config"] = "it has errors, which `inhw plan` lists" if redact else str(error)
-    bundle = gather.gather(_INTERVAL, timeout, [nic.device for nic in config.nics] if config else ())
+    bundle = gather.gather(_INTERVAL, timeout, [nic.device for nic in config.nics] if config else (), ask_firmware)
     manifest = replace(bundle.manifest, failures=bundle.manifest.failures | failures)
     bundle = replace(bundle, manifest=manifest)
     if os.path.isfile(path):

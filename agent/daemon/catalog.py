@@ -38,6 +38,7 @@ METRICS = {
     ),
     "inhw_accepted_cause_info": _gauge("cause port reason", "A cause that the config accepts. Always 1."),
     "inhw_config_floor_packet_rate": _gauge("", "Packets a second below which a cause counts as expected."),
+    "inhw_host_info": _gauge("kernel driver firmware ovs", "The versions that offload depends on. Always 1."),
     "inhw_eswitch_mode": _gauge("pf mode", "1 for the mode that a PF's eswitch is in, 0 for the other."),
     "inhw_eswitch_configured": _gauge("pf", "1 for each PF that the config puts in switchdev mode."),
     "inhw_doctor_findings": _gauge("severity", "Findings of the host checks."),
@@ -65,5 +66,6 @@ METRICS = {
     "inhw_config_interval_seconds": _gauge("", "The configured interval, at which port counters are always read."),
     "inhw_config_loaded": _gauge("", "1 with a config, 0 when the service only observes."),
     "inhw_config_last_reload_successful": _gauge("", "0 if the last reload was refused and the old config runs on."),
+    "inhw_history_success": _gauge("", "0 while the history can't be written, or since a bundle could not be saved."),
     "inhw_build_info": _gauge("version", "The version of inhw. Always 1."),
 }

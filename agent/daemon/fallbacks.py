@@ -2,18 +2,21 @@
 
 import logging
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from agent.console.layout import plain
 from agent.daemon.digest import FlowRates
 from offload_checks.analysis.accounting import UNATTRIBUTED
 from offload_checks.analysis.assessment import Report
 from offload_checks.analysis.blame import headline
+from store.history import Peak
 
 UNACCOUNTED = "unaccounted"
 # Packets a second. Every new flow sends a few packets that no flow counts, so those need more to be news.
 FLOOR = 0.5
 FLOOR_WITHOUT_FLOW = 100
 QUIET_SCANS = 2
+_LONGEST_EVIDENCE = 500
 
 logger = logging.getLogger(__name__)
 
@@ -22,6 +25,7 @@ logger = logging.getLogger(__name__)
 class _Fallback:
     started: float
     quiet_scans: int = 0
+    ports: dict[str, float] = field(default_factory=dict)  # what its flows carried in the last scan
 
 
 class FallbackLog:
@@ -30,11 +34,15 @@ class FallbackLog:
     def __init__(self) -> None:
         self._open: dict[str, _Fallback] = {}
 
-    def update(self, rates: FlowRates, now: float) -> None:
+    def update(self, rates: FlowRates, now: float) -> dict[str, Peak | None]:
+        """Returns each open fallback by its cause, with None for one that was quiet in this scan."""
+        loads: dict[str, Peak] = {}
         by_cause: defaultdict[str, dict[str, float]] = defaultdict(dict, {UNACCOUNTED: rates.unaccounted})
         for key, rate in rates.software.items():
             if not key.expected:
                 by_cause[key.cause][key.port] = rate
+        counted = {cause: dict(ports) for cause, ports in by_cause.items()}
+        self._claim_last_packets(by_cause)
         for cause in sorted(by_cause.keys() | self._open.keys()):
             ports = by_cause[cause]
             floor = FLOOR_WITHOUT_FLOW if cause in (UNATTRIBUTED, UNACCOUNTED) else FLOOR
@@ -42,14 +50,28 @@ class FallbackLog:
             if fallback is None:
                 if sum(ports.values()) >= floor:
                     self._open[cause] = _Fallback(now)
-                    logger.warning("fallback started: %s", _describe(cause, ports, rates))
+                    loads[cause] = _load(cause, ports, rates)
+                    logger.warning("fallback started: %s", _describe(cause, loads[cause]))
             elif sum(ports.values()) >= floor / 2:
                 fallback.quiet_scans = 0
+                loads[cause] = _load(cause, ports, rates)
             else:
                 fallback.quiet_scans += 1
                 if fallback.quiet_scans >= QUIET_SCANS:
                     del self._open[cause]
                     logger.info("fallback ended: %s, after %.0f s", cause, now - fallback.started)
+        for cause, fallback in self._open.items():
+            fallback.ports = counted.get(cause, {})
+        return {cause: loads.get(cause) for cause in self._open}
+
+    def _claim_last_packets(self, by_cause: defaultdict[str, dict[str, float]]) -> None:
+        """Fixing a rule deletes its flows with their counters, and their last packets are then no new fallback."""
+        unattributed = by_cause[UNATTRIBUTED]
+        for cause, fallback in self._open.items():
+            for port, rate in fallback.ports.items() if cause not in (UNATTRIBUTED, UNACCOUNTED) else ():
+                if port in unattributed and not by_cause[cause].get(port):
+                    by_cause[cause][port] = min(rate, unattributed[port])
+                    unattributed[port] -= by_cause[cause][port]
 
 
 class CulpritLog:
@@ -73,7 +95,13 @@ class CulpritLog:
                 self._quiet_scans[key] = 0
 
 
-def _describe(cause: str, ports: dict[str, float], rates: FlowRates) -> str:
+def _load(cause: str, ports: dict[str, float], rates: FlowRates) -> Peak:
+    """A device's name is any bytes, and one that isn't UTF-8 would keep the whole history from being written."""
     example = rates.examples.get(cause)
-    advice = f"Evidence: {example.evidence}. Fix: {example.fix}" if example else "Run `inhw check`."
-    return f"{cause}, {sum(ports.values()):.0f} packets/s, most from {max(ports, key=ports.__getitem__)}. {advice}"
+    advice = (example.evidence[:_LONGEST_EVIDENCE], example.fix) if example else ()
+    return Peak(sum(ports.values()), *map(plain, (max(ports, key=ports.__getitem__), *advice)))
+
+
+def _describe(cause: str, load: Peak) -> str:
+    advice = f"Evidence: {load.evidence}. Fix: {load.fix}" if load.evidence else "Run `inhw check`."
+    return f"{cause}, {load.rate:.0f} packets/s, most from {load.port}. {advice}"

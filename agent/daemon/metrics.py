@@ -97,6 +97,8 @@ def _flows(state: State, now: float) -> Iterator[Series]:
 
 def _host(state: State, now: float) -> Iterator[Series]:
     inventory = state.host.inventory or Inventory()
+    if state.versions:
+        yield "inhw_host_info", tuple(map(state.versions.get, METRICS["inhw_host_info"].labels)), 1
     source = state.sources.get("inventory")
     if source is not None and now <= source.expires:
         for nic in inventory.nics:
@@ -157,4 +159,5 @@ def _service(state: State, now: float) -> Iterator[Series]:
     yield "inhw_config_interval_seconds", (), state.interval
     yield "inhw_config_loaded", (), state.nics is not None
     yield "inhw_config_last_reload_successful", (), state.reloaded
+    yield "inhw_history_success", (), state.recorded
     yield "inhw_build_info", (VERSION,), 1

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import time
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
 
 from agent.daemon import digest, heap
@@ -13,12 +14,14 @@ from agent.daemon.log import Conditions
 from agent.daemon.pacing import Pacer
 from agent.daemon.settings import Settings
 from agent.daemon.state import DoctorFinding, Expiring, Scans, SharedState, State, expiry
+from agent.daemon.timeline import Observation
 from agent.daemon.traffic import account_between_scans, add_traffic
 from offload_checks.analysis.assessment import Report, assess
 from offload_checks.causes.table import CAUSES
 from offload_checks.collect.counters import read_counters
 from offload_checks.collect.scan import take_sample
 from offload_checks.doctor import examine
+from offload_checks.model.components import versions_of
 from offload_checks.model.host import HostState
 from offload_checks.model.sample import Counters, Sample, Source
 from offload_checks.origins.tracer import PATIENCE, Tracer
@@ -83,7 +86,10 @@ class CounterReader:
 
 
 class Scanner:
-    def __init__(self, shared: SharedState, settings: Settings, inventory: InventoryCache) -> None:
+    def __init__(
+        self, shared: SharedState, settings: Settings, inventory: InventoryCache, record: Callable[[Observation], None]
+    ) -> None:
+        self._record = record
         self._shared = shared
         self._inventory = inventory
         self._settings = settings
@@ -105,6 +111,7 @@ class Scanner:
         findings = tuple(DoctorFinding(each.id, each.severity, each.subject) for each in examination.findings)
         counts, packets = digest.count_flows(report), digest.software_packets(report)
         rates = digest.flow_rates(report, packets)
+        versions = versions_of(sample.host)
 
         now, cpu = time.monotonic(), time.thread_time() - cpu_before
         metrics = self._settings.metrics
@@ -116,6 +123,7 @@ class Scanner:
         def publish(state: State) -> State:
             return replace(
                 with_scan_sources(state, report, now - began, now, interval).with_host(sample.host, began),
+                versions=state.versions | versions,
                 causes=add_causes(state, report, packets),
                 flows=state.flows.renewed(counts, expires),
                 rates=state.rates.renewed(rates, expires),
@@ -127,9 +135,12 @@ class Scanner:
         self._shared.change(publish)
         failures = sample.host.failures.items()
         self._failures.update({name: f"cannot read {name}: {why}" for name, why in failures if name not in OWN_SOURCES})
+        fallbacks = None
         if rates is not None:
-            self._fallbacks.update(rates, now)
+            fallbacks = self._fallbacks.update(rates, now)
             self._culprits.update(report)
+        flows = sum(counts.places.values()) if counts else 0
+        self._record(Observation(sample.time - (report.seconds or 0), sample.time, versions, fallbacks, flows))
         return pause
 
 

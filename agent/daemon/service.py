@@ -18,11 +18,13 @@ from agent.daemon.inventory_cache import InventoryCache
 from agent.daemon.jobs import Job
 from agent.daemon.metrics import VERSION, exposition
 from agent.daemon.notify import Notifier
+from agent.daemon.recorder import Recorder
 from agent.daemon.repairs import Repairer
 from agent.daemon.scan_jobs import CounterReader, Scanner, look_at_ports
 from agent.daemon.server import MetricsServer, load_tls
 from agent.daemon.settings import Settings, metrics_of
 from agent.daemon.state import SharedState, State
+from agent.daemon.timeline import Observation
 from agent.daemon.vm_job import VmJob
 from ovs_flows.errors import OvsError
 from ovs_flows.rpc import run_directory
@@ -60,7 +62,12 @@ class Service:
 
         self._inventory = inventory = InventoryCache(observe)
         self._counters = Job("counters", CounterReader(shared))
-        self._scan = Job("scan", Scanner(shared, settings, inventory))
+        self._recorder = Recorder(
+            settings, config_path, lambda ok: shared.change(lambda state: replace(state, recorded=ok))
+        )
+        # Not among the jobs that the watchdog guards: a disk that hangs is no reason to restart the others.
+        self._history = Job("history", self._recorder)
+        self._scan = Job("scan", Scanner(shared, settings, inventory, self._record))
         self._repair = Job("repair", Repairer(shared, settings), SETTLE)
         self._reload = Job("reload", self._reload_config)
         self._vm_job = VmJob(lambda: settings.config, lambda vms: shared.change(lambda state: replace(state, vms=vms)))
@@ -88,14 +95,15 @@ class Service:
                 )
             ]
             self._server.start()
-            for job in self._jobs:
+            for job in (*self._jobs, self._history):
                 job.start()
             logger.info("inhw %s started: %s", VERSION, self._summary())
             self._notifier.send(READY=1, STATUS=self._summary())
             self._loop(selector, subscriptions)
             self._notifier.send(STOPPING=1)
-            for job in self._jobs:
+            for job in (*self._jobs, self._history):
                 job.stop()
+            self._recorder.abandon_bundle()
             self._repair.stop(wait=REPAIR_FINISH_SECONDS)
             self._vms.stop(wait=REPAIR_FINISH_SECONDS)
             self._vm_job.close()
@@ -117,6 +125,10 @@ class Service:
                     self._notifier.send(WATCHDOG=1)
             for key, _ in selector.select(next_tick - now):
                 key.data()
+
+    def _record(self, observation: Observation) -> None:
+        self._recorder.observe(observation)
+        self._history.wake()
 
     def _on_link_change(self) -> None:
         self._inventory.invalidate()

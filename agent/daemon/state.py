@@ -92,6 +92,8 @@ class State:
     # The last inventory and database that could be read: an OVS restart must not make ports vanish.
     host: HostState = field(default_factory=HostState)
     host_read: float = 0
+    versions: dict[str, str] = field(default_factory=dict)  # the last that could be read, by component
+    recorded: bool = True  # whether the flight recorder works
     totals: dict[str, PortTotals] = field(default_factory=dict)
     traffic: Expiring[dict[str, PortTraffic]] = field(default_factory=Expiring)  # in the last interval
     causes: dict[PortCause, int] = field(default_factory=dict)

@@ -14,7 +14,7 @@ from agent.options.shared import DEFAULT_CONFIG
 
 FILES = {
     str(DEFAULT_CONFIG): "The config. inhw init prints one to start from.",
-    "/var/lib/inhw": "What inhw changed and what it found there, and VF leases.",
+    "/var/lib/inhw": "What inhw changed and what it found there, VF leases, and the history with its bundles.",
     "/run/inhw": "Locks.",
 }
 

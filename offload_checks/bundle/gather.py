@@ -28,11 +28,11 @@ _SAMPLING_SECONDS = 180
 _SOURCES = ("inventory", "ovsdb", "datapath", "counters", "cpus", "tc", "datapath_flows", "kernel", "routes")
 
 
-def gather(interval: float, timeout: float, configured: Sequence[str]) -> Bundle:
+def gather(interval: float, timeout: float, configured: Sequence[str], ask_firmware: bool = True) -> Bundle:
     samples = _sample(interval, interval + max(_SAMPLING_SECONDS, timeout))
     failures = (samples.before.host.failures if samples.before else {}) | samples.after.host.failures
     texts = defaultdict(list)
-    queries = firmware_queries(samples.after.host.inventory)
+    queries = firmware_queries(samples.after.host.inventory) if ask_firmware else {}
     outputs = run_all([*commands_for(samples.after.host), *queries.values()], timeout)
     samples = Samples(samples.before, with_firmware(samples.after, queries, outputs))
     for command, output in outputs.items():
@@ -93,7 +93,7 @@ def commands_for(host: HostState) -> Iterator[Command]:
     yield _ovs_log()
     for bridge in host.switch.bridges if host.switch else ():
         yield Command(OPENFLOW, ("ovs-ofctl", "-O", "OpenFlow10,OpenFlow13,OpenFlow15", "dump-flows", bridge.name))
-    for nic in (nic for nic in inventory.nics if nic.may_have_eswitch or nic.eswitch_error):
+    for nic in inventory.eswitch_nics:
         yield Command("devlink.txt", ("devlink", "dev", "eswitch", "show", f"pci/{nic.pci}"))
     for name, port in inventory.eswitch_ports.items():
         for option in ("-S",) if port.vf else ("-i", "-k", "-S"):

@@ -14,12 +14,12 @@ def versions_of(host: HostState) -> dict[str, str]:
         "kernel": host.kernel.release,
         "driver": _of_all(nic.driver_version and f"{nic.driver} {nic.driver_version}" for nic in nics),
         "firmware": _of_all(nic.firmware_version for nic in nics),
-        "ovs": host.switch.version if host.switch else None,
+        # Without ovs-vswitchd there is only the database's word, which may be out of date.
+        "ovs": host.switch.version if host.switch and "datapath" not in host.failures else None,
     }
     return {component: version for component, version in found.items() if version}
 
 
-def _of_all(versions: Iterable[str | None]) -> str | None:
-    """A card that doesn't answer, as while its driver reloads, must not pass for a change."""
-    distinct = set(versions)
-    return None if None in distinct else ", ".join(sorted(filter(None, distinct)))
+def _of_all(versions: Iterable[str | None]) -> str:
+    """A port tells nothing while its uplink is in another namespace, or its driver reloads."""
+    return ", ".join(sorted(set(filter(None, versions))))

@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Annotated, Any
 
 from store.config import values
+from store.config.history import HistoryConfig
 from store.config.ovn import OvnConfig
 
 Name = Annotated[str, values.name]
@@ -144,6 +145,7 @@ class Config:
     ovs: OvsConfig = OvsConfig()
     metrics: MetricsConfig = MetricsConfig()
     ovn: OvnConfig = field(default_factory=OvnConfig, compare=False)  # it asks nothing of the host
+    history: HistoryConfig = field(default_factory=HistoryConfig, compare=False)  # nor does this
     source: str = field(default="config", compare=False, metadata={"key": None})  # the file's name, for messages
 
     @property

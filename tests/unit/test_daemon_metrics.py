@@ -15,6 +15,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from agent.daemon import scan_jobs
 from agent.daemon.catalog import METRICS
+from agent.daemon.digest import FlowRates, PortCause
+from agent.daemon.fallbacks import FallbackLog
 from agent.daemon.inventory_cache import InventoryCache
 from agent.daemon.metrics import exposition
 from agent.daemon.state import Drift, Expiring, SharedState, State, VmMetrics
@@ -44,6 +46,7 @@ class Host:
     def __init__(self):
         self.now = self.cpu = self.hardware = self.software = self.scan_cost = 0
         self.vm, self.ports, self.failures = "web", ["vf0", "vf1"], {}
+        self.observations = []
         self.shared = SharedState(State(10, nics=("p0",)))
         self.settings = SimpleNamespace(metrics=MetricsConfig(), config=None)
 
@@ -98,7 +101,7 @@ def host(monkeypatch):
     monkeypatch.setattr(scan_jobs, "take_sample", host.sample)
     monkeypatch.setattr(scan_jobs, "read_counters", host.counters)
     host.scan, host.read_counters = (
-        scan_jobs.Scanner(host.shared, host.settings, InventoryCache(Inventory)),
+        scan_jobs.Scanner(host.shared, host.settings, InventoryCache(Inventory), host.observations.append),
         scan_jobs.CounterReader(host.shared),
     )
     host.run(hardware=0, software=0)
@@ -205,6 +208,28 @@ def test_a_fallback_and_a_failure_are_logged_once_each_way(host, caplog):
         "resolved: cannot read datapath_flows: hung",
         "fallback ended: unsupported-action",
     ]
+
+
+def test_the_recorder_is_told_of_each_open_fallback_and_of_a_scan_that_cannot_tell(host):
+    host.observations.clear()
+    for software in (300, 0, 0):
+        host.run(software=software)
+    host.failures = {"ovsdb": "stopped"}
+    host.run()
+    started, *later = (each.fallbacks for each in host.observations)
+    assert [(cause, peak.rate, peak.port) for cause, peak in started.items()] == [("unsupported-action", 300, "vf0")]
+    assert later == [{"unsupported-action": None}, {}, None]
+    assert host.values("inhw_host_info", ovs="3.5.0", firmware="") == [1]
+
+
+def test_the_last_packets_of_a_flow_that_was_deleted_are_no_second_fallback():
+    def scan(cause):
+        rates = FlowRates({PortCause("vf0", cause, False): 200})
+        return {cause: peak and peak.rate for cause, peak in log.update(rates, 0).items()}
+
+    log = FallbackLog()
+    assert scan("dp-hash") == scan("unattributed") == {"dp-hash": 200}
+    assert scan("unattributed") == {"dp-hash": None, "unattributed": 200}
 
 
 def test_every_metric_is_exported_and_documented(host):
