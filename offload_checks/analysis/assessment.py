@@ -22,7 +22,6 @@ from offload_checks.causes.diagnosis import diagnose
 from offload_checks.causes.host_rules import flow_limit
 from offload_checks.doctor import examine
 from offload_checks.doctor.table import CHECKS
-from offload_checks.model.census import turnover
 from offload_checks.model.flows import Flow, Verdict
 from offload_checks.model.origins import Origins
 from offload_checks.model.rates import INSTALL_ALLOWANCE, periods, with_rates
@@ -84,8 +83,8 @@ def assess(before: Sample | None, after: Sample, policy: Policy = STRICT) -> Rep
     verdicts = diagnose(flows, after.host, list(after.messages or ()))
     born = _born(before, after)
     unsettled = [index for index in born if _has_unrated_packets(flows[index])]
-    zones = turnover(before.census if before else None, after.census) if after.census else None
-    verdicts, connection_rate = excuse_connections(verdicts, zones, seconds, unsettled)
+    census = before.census if before else None
+    verdicts, connection_rate = excuse_connections(verdicts, census, after.census, seconds, unsettled)
     verdicts = waive_flows(verdicts, policy, rates=before is not None)
     tallies = tally_flows(verdicts, rates=before is not None)
     ports = waive_unattributed(account(before.counters if before else None, after.counters, tallies), policy, seconds)

@@ -6,7 +6,7 @@ some packets for each connection that was opened in it, and its flows are expect
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from offload_checks.analysis.recirculation import Pipelines, software_packets, software_rate
 from offload_checks.causes.chains import stage_name
 from offload_checks.causes.table import Clue
-from offload_checks.model.census import Turnover
+from offload_checks.model.census import Census, Turnover, turnover
 from offload_checks.model.flows import Cause, Verdict
 from offload_checks.model.tracking import Tracking, answers_ping, tracking
 
@@ -69,7 +69,11 @@ class _Stage(NamedTuple):
 
 
 def excuse_connections(
-    verdicts: list[Verdict], table: Mapping[int, Turnover] | None, seconds: float | None, newborn: Collection[int] = ()
+    verdicts: list[Verdict],
+    before: Census | None,
+    after: Census | None,
+    seconds: float | None,
+    newborn: Collection[int],
 ) -> Churn:
     """`newborn` has the positions of the `in_hw` flows that are too young for a rate."""
     tracked = any(verdict.flow.is_read and verdict.flow.uses_conntrack for verdict in verdicts)
@@ -80,7 +84,7 @@ def excuse_connections(
         flow = verdicts[index].flow
         rate = (flow.software_packets or 0) / (seconds or 1)
         judged[index] = Verdict(replace(flow, software_rate=rate), Clue("ct-entry-missing", "", "likely").cause())
-    ledger = _Ledger(judged, table, seconds)
+    ledger = _Ledger(judged, before, after, seconds)
     excused = ledger.excuses()
     return Churn(
         [Verdict(judged[at].flow, excused[at]) if at in excused else verdict for at, verdict in enumerate(verdicts)],
@@ -90,14 +94,16 @@ def excuse_connections(
 
 class _Ledger:
     def __init__(
-        self, verdicts: Sequence[Verdict], table: Mapping[int, Turnover] | None, seconds: float | None
+        self, verdicts: Sequence[Verdict], before: Census | None, after: Census | None, seconds: float | None
     ) -> None:
-        self._verdicts, self._table, self._seconds = verdicts, table, seconds
+        self._verdicts, self._seconds = verdicts, seconds
+        self._table = turnover(before, after) if after else None
+        self._unseen = after.unseen if after else 0
         self._pipelines = Pipelines(verdicts)
         self._measure = software_packets if seconds is None else software_rate
         self._own = self._pipelines.counted_once(self._measure)
         self._stages = self._follow()
-        self._zones = {zone: _Zone(each) for zone, each in (table or {}).items()}
+        self._zones = {zone: _Zone(each) for zone, each in (self._table or {}).items()}
         self._pings: defaultdict[str | None, float] = defaultdict(float)
         self._first_commits: defaultdict[int, float] = defaultdict(float)
         for index, stage in self._stages.items():
@@ -164,7 +170,7 @@ class _Ledger:
         """A stream that stays new commits one connection over and over, so the table must bear the count out."""
         if self._table is None or (self._seconds is None and zone.table.closed):
             return commits
-        return min(commits, zone.table.held / min(self._seconds or 1, _SHORTEST_LIFE))
+        return min(commits, (zone.table.held + self._unseen) / min(self._seconds or 1, _SHORTEST_LIFE))
 
     def _opened(self, zone: _Zone) -> float:
         """The table forgets connections that were brief, and flows show only those that a rule calls new."""
@@ -176,7 +182,8 @@ class _Ledger:
         # The connection that was opened just before the first sample ends within the interval.
         connections = self._opened(zone) + (1 / self._seconds if self._seconds and zone.table.closed else 0)
         each = _PACKETS_BESIDE_A_REFUSAL if zone.table.stuck else PACKETS_PER_CONNECTION
-        return connections * each + zone.table.moved * _PACKETS_PER_MOVE + self._trickle(2 * zone.denied)
+        unseen = self._unseen * _PACKETS_PER_MOVE / (self._seconds or 1)
+        return connections * each + zone.table.moved * _PACKETS_PER_MOVE + self._trickle(2 * zone.denied + unseen)
 
     def _for_pings(self, zone: _Zone) -> float:
         return self._trickle(zone.table.icmp * _PACKETS_PER_PING)

@@ -36,6 +36,11 @@ class Census:
     zones: tuple[Zone, ...] = ()
     scale: float = 1.0  # above 1 when only the start of a large table was read: its size over the part that was
 
+    @property
+    def unseen(self) -> float:
+        """How many connections a zone may have, with a chance of 5%, although the part that was read shows none."""
+        return 3 * (self.scale - 1)
+
 
 @dataclass(frozen=True)
 class Turnover:

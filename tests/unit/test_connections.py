@@ -151,6 +151,21 @@ def test_idle_connections_that_wake_are_expected():
     assert not assess(before, after).has_finding
 
 
+@pytest.mark.parametrize(
+    ("traffic", "finding"),
+    [
+        (Traffic(10).connections(2), False),
+        (Traffic(10).flow(A, 0, TCP, f"ct(zone=1),{B}", 4, 1000), False),
+        (Traffic(10).connections(2, leak=300), True),
+        (Traffic(1).flow(A, 0, TCP, f"ct(zone=1),{B}", 150, 1000), True),
+    ],
+)
+def test_a_quiet_zone_that_the_sample_of_a_large_table_misses(traffic, finding):
+    others = (Zone(9, tuple(census_entry(name, Phase.IN_NIC) for name in range(100))),)
+    before, after = (replace(traffic.sample(at), census=Census(at, others, scale=50)) for at in (0, traffic.seconds))
+    assert assess(before, after).has_finding == finding
+
+
 LINE = "ipv4 2 tcp 6 {}src=10.0.0.1 dst=10.0.0.2 sport={} dport=80 packets={} src=10.0.0.2 {} mark=0 zone={} use=2"
 
 
