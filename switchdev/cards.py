@@ -14,16 +14,25 @@ def needs_inline_mode(nic: Nic) -> bool:
     return model(nic) in driver_of(nic).inline_mode_models
 
 
+def _is_bluefield(nic: Nic) -> bool:
+    return (model(nic) or "").startswith("BlueField")
+
+
+def may_serve_host(nic: Nic) -> bool:
+    """Whether it can be a DPU's own function. That shows for certain only in switchdev mode."""
+    return _is_bluefield(nic) or any(function.remote for function in nic.functions)
+
+
 def obstacle(nic: Nic) -> str | None:
     """Why this NIC can't offload, and what to do about it."""
     if nic.driver is None:
         return "no driver is bound to it. Load its driver, and see dmesg if it fails."
-    if not nic.may_have_eswitch and (model(nic) or "").startswith("BlueField"):
+    if _is_bluefield(nic) and not nic.may_have_eswitch:
         return (
             f"this {model(nic)} manages its eswitch from its own Arm cores, not from the host."
             " Run inhw there, or switch the card to NIC mode."
         )
-    if not nic.total_vfs:
+    if not (nic.total_vfs or nic.functions or _is_bluefield(nic)):  # on the Arm side, SR-IOV is the host's
         return f"it has no SR-IOV. {driver_of(nic).sriov_fix}"
     if not nic.may_have_eswitch:
         return (

@@ -21,10 +21,7 @@ def observe() -> Inventory:
     all_links, ports = links.read_links(), devlink.read_ports()
     nics = _with_params([_complete(nic, all_links, ports.get(nic.pci, Ports(None, {}))) for nic in functions])
     features = {
-        name: state
-        for nic in nics
-        for name in (nic.uplink, *(vf.representor for vf in nic.vfs))
-        if name and (state := _ask(nic, partial(ethtool.tc_offload, name)))
+        name: state for nic in nics for name in nic.ports if (state := _ask(nic, partial(ethtool.tc_offload, name)))
     }
     return Inventory(
         tuple(replace(nic, tc_offload=features.get(nic.uplink or "")) for nic in nics), all_links, features
@@ -50,7 +47,8 @@ def _complete(nic: Nic, all_links: Sequence[Link], ports: Ports) -> Nic:
             nic = replace(nic, driver_version=info[1], firmware_version=info[2])
     names = {index: link.name for index, link in found.items()}
     vfs = tuple(replace(vf, mac=macs.get(vf.index), representor=names.get(vf.index)) for vf in nic.vfs)
-    return replace(nic, vfs=vfs)
+    nic = replace(nic, vfs=vfs)
+    return replace(nic, functions=representors.find_functions(nic, all_links))
 
 
 def _with_params(nics: list[Nic]) -> list[Nic]:

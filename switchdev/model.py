@@ -62,6 +62,38 @@ class Vf:
 
 
 @dataclass(frozen=True)
+class Function:
+    """A function that has a representor here but no PCI device: a subfunction, or one of the host that a DPU serves."""
+
+    controller: int  # 0 is this machine, and 1 the first host
+    pf: int
+    kind: str  # "pf", "vf" or "sf"
+    number: int | None = None  # None for a PF
+    representor: str = ""
+
+    @property
+    def remote(self) -> bool:
+        return self.controller > 0
+
+    @property
+    def name(self) -> str:
+        """As the kernel spells `phys_port_name`, such as "c1pf0vf3"."""
+        controller = f"c{self.controller}" if self.remote else ""
+        return f"{controller}pf{self.pf}" + ("" if self.number is None else f"{self.kind}{self.number}")
+
+    @property
+    def title(self) -> str:
+        """Such as "host VF 3"."""
+        host = {0: "", 1: "host "}.get(self.controller, f"host {self.controller} ")
+        return host + self.kind.upper() + ("" if self.number is None else f" {self.number}")
+
+    @property
+    def order(self) -> tuple[bool, int, int, int]:
+        """Each host's PF, VFs and subfunctions, and then this machine's subfunctions."""
+        return not self.remote, self.controller, ("pf", "vf", "sf").index(self.kind), self.number or 0
+
+
+@dataclass(frozen=True)
 class Eswitch:
     mode: str  # "legacy" or "switchdev"
     inline_mode: str | None = None  # "none", "link", "network" or "transport"; None where the driver has none
@@ -104,6 +136,13 @@ class Nic:
     mode_recreates_uplink: bool = False  # a change of eswitch mode replaces the uplink with a new device
     driver_version: str | None = None  # this and the next as `ethtool -i` gives them; None where there is no eswitch
     firmware_version: str | None = None
+    functions: tuple[Function, ...] = ()  # those on its eswitch besides its own VFs
+
+    @property
+    def ports(self) -> list[str]:
+        """The names of its uplink and its representors."""
+        names = (self.uplink, *(vf.representor for vf in self.vfs), *(each.representor for each in self.functions))
+        return [name for name in names if name]
 
     @property
     def eswitch_hidden(self) -> bool:
@@ -139,11 +178,16 @@ class HealthReporter:
 
 @dataclass(frozen=True)
 class EswitchPort:
-    """An uplink or a VF's representor."""
+    """An uplink or a representor."""
 
     name: str
     nic: Nic
-    vf: Vf | None  # None for the uplink
+    vf: Vf | None  # None for all but the NIC's own VFs
+    function: Function | None = None
+
+    @property
+    def is_representor(self) -> bool:
+        return self.vf is not None or self.function is not None
 
 
 @dataclass(frozen=True)
@@ -185,6 +229,7 @@ class Inventory:
             if nic.uplink:
                 ports[nic.uplink] = EswitchPort(nic.uplink, nic, None)
             ports.update({vf.representor: EswitchPort(vf.representor, nic, vf) for vf in nic.vfs if vf.representor})
+            ports.update({each.representor: EswitchPort(each.representor, nic, None, each) for each in nic.functions})
         return ports
 
 

@@ -23,7 +23,7 @@ _PER_CAUSE = 5
 
 
 class _Owners:
-    """The PF, VF and VM behind each port."""
+    """The PF, VF or other function, and VM behind each port."""
 
     def __init__(self, host: HostState) -> None:
         self._ports = host.inventory.eswitch_ports if host.inventory else {}
@@ -32,11 +32,19 @@ class _Owners:
     def of(self, name: str | None) -> dict[str, Any]:
         port = self._ports.get(name or "")
         pf, vf = (port.nic.pci, port.vf) if port else (None, None)
-        return {"pf": pf, "vf": vf.index if vf else None, "vm": self._vms.get(name or "")}
+        function = port.function.name if port and port.function else None
+        return {"pf": pf, "vf": vf.index if vf else None, "function": function, "vm": self._vms.get(name or "")}
+
+    def cells(self, name: str) -> tuple[object, object]:
+        """For the columns VF and VM."""
+        owner = self.of(name)
+        return owner["function"] or owner["vf"], owner["vm"]
 
     def label(self, name: str) -> str:
-        pf, vf, vm = self.of(name).values()
-        details = [f"VF {vf} of {pf}"] * (vf is not None) + [f"VM {vm}"] * (vm is not None)
+        port, vm = self._ports.get(name), self._vms.get(name)
+        details = [f"VF {port.vf.index} of {port.nic.pci}"] if port and port.vf else []
+        details += [f"{port.function.title} on {port.nic.pci}"] if port and port.function else []
+        details += [f"VM {vm}"] * (vm is not None)
         return f"{name} ({', '.join(details)})" if details else name
 
 
@@ -200,8 +208,7 @@ def _port_lines(report: Report, owners: _Owners, show_all: bool) -> list[str]:
         port = report.ports[name]
         if show_all or port.packets.total:
             amounts = (_amount(report, packets) for packets in asdict(port.packets).values())
-            owner = owners.of(name)
-            rows.append([name, port.role, owner["vf"], owner["vm"], percent(port.packets), *amounts])
+            rows.append([name, port.role, *owners.cells(name), percent(port.packets), *amounts])
     unit = "" if report.seconds is None else "/s"
     header = ["PORT", "ROLE", "VF", "VM", "RATIO", *(f"{path.upper()}{unit}" for path in asdict(Paths()))]
     return table(header, rows, right=(2, 4, 5, 6, 7)) if rows else []
@@ -211,8 +218,8 @@ def _outbound_lines(report: Report, owners: _Owners, show_all: bool) -> list[str
     rows = []
     for name in _in_order(report):
         if (out := report.ports[name].out) and (show_all or out.total):
-            owner, amounts = owners.of(name), (_amount(report, packets) for packets in (out.hardware, out.software))
-            rows.append([name, owner["vf"], owner["vm"], percent(out), *amounts])
+            amounts = (_amount(report, packets) for packets in (out.hardware, out.software))
+            rows.append([name, *owners.cells(name), percent(out), *amounts])
     unit = "" if report.seconds is None else "/s"
     header = ["TOWARDS", "VF", "VM", "RATIO", f"HARDWARE{unit}", f"SOFTWARE{unit}"]
     return table(header, rows, right=(1, 3, 4, 5)) if rows else []

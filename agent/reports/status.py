@@ -7,10 +7,11 @@ from agent.console.layout import paragraphs, table
 from ovs_flows.changes import is_ours
 from ovs_flows.model import TUNNEL_TYPES, Switch
 from switchdev import cards
-from switchdev.model import STEERING, Inventory, Nic, Vf
+from switchdev.model import STEERING, Function, Inventory, Nic, Vf
 
 Document = dict[str, Any]
 _VF_FIELDS = ("index", "pci", "driver", "netdev", "mac", "representor")
+_FUNCTION_FIELDS = ("name", "title", "controller", "kind", "number", "representor")
 LAG_WORDS = {"active": "LAG active", "roce": "LAG for RoCE only"}
 
 
@@ -59,13 +60,27 @@ def _nic(
         "lag": nic.lag_state,
         "total_vfs": nic.total_vfs,
         "vfs": [_vf(vf, switch) | {"vm": vms.get(vf.representor or ""), "in_use": users.get(vf.pci)} for vf in nic.vfs],
+        "functions": [_function(function, inventory, switch, vms) for function in nic.functions],
     }
 
 
 def _vf(vf: Vf, switch: Switch | None) -> Document:
-    bridge, port, _ = (switch.interface if switch else {}).get(vf.representor or "", (None, None, None))
+    return {**{name: getattr(vf, name) for name in _VF_FIELDS}, **_port(vf.representor, switch)}
+
+
+def _function(function: Function, inventory: Inventory, switch: Switch | None, vms: Mapping[str, str]) -> Document:
+    link = inventory.link.get(function.representor)
     return {
-        **{name: getattr(vf, name) for name in _VF_FIELDS},
+        **{name: getattr(function, name) for name in _FUNCTION_FIELDS},
+        "up": link and link.up,
+        **_port(function.representor, switch),
+        "vm": vms.get(function.representor),
+    }
+
+
+def _port(representor: str | None, switch: Switch | None) -> Document:
+    bridge, port, _ = (switch.interface if switch else {}).get(representor or "", (None, None, None))
+    return {
         "bridge": bridge and bridge.name,
         "vlan": port and port.tag,
         "trunks": port.trunks if port else (),
@@ -126,7 +141,9 @@ def _nic_lines(nic: Document) -> list[str]:
         nic["eswitch_mode"] or ("no eswitch shows until there are VFs" if nic["eswitch_hidden"] else "no eswitch"),
         f"hw-tc-offload {nic['hw_tc_offload']}",
     ]
-    facts += [f"{len(nic['vfs'])} of {nic['total_vfs']} VFs", "link up" if nic["carrier"] else "link down"]
+    if nic["vfs"] or not any(function["controller"] for function in nic["functions"]):
+        facts.append(f"{len(nic['vfs'])} of {nic['total_vfs']} VFs")
+    facts.append("link up" if nic["carrier"] else "link down")
     facts += [LAG_WORDS.get(nic["lag"]), *(a for a in nic["addresses"] if not a.startswith("fe80:"))]
     columns = ("index", "pci", "mac", "driver", "netdev", "representor", "bridge")
     rows = [
@@ -135,7 +152,17 @@ def _nic_lines(nic: Document) -> list[str]:
     ]
     header = ("VF", *(column.upper() for column in columns[1:]), "VLAN", "IN USE")
     lines = [f"{nic['pci']} {nic['uplink'] or ''}: {', '.join(filter(None, facts))}"]
-    return lines + (table(header, rows, indent="  ") if rows else [])
+    return lines + (table(header, rows, indent="  ") if rows else []) + _function_lines(nic["functions"])
+
+
+def _function_lines(functions: list[Document]) -> list[str]:
+    header = ("FUNCTION", "NAME", "REPRESENTOR", "UP", "BRIDGE", "VLAN", "VM")
+    columns = ("title", "name", "representor", "up", "bridge")
+    rows = [
+        [*(_cell(each[column]) for column in columns), each["vlan"] or _cell(each["trunks"]), each["vm"]]
+        for each in functions
+    ]
+    return table(header, rows, indent="  ") if rows else []
 
 
 def _cell(value: object) -> object:

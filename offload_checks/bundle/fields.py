@@ -36,6 +36,7 @@ _COMPILED_KEYS = frozenset({"sources", "failures", "gaps", "Kernel.options", "Ni
 # By field, the ids of inhw, OVN and its clients that it may hold. Anything else in it is a name.
 _IDS: dict[tuple[str, str], Collection[str]] = {
     ("AcceptConfig", "cause"): CAUSES,
+    ("Function", "kind"): {"pf", "vf", "sf"},
     ("Origin", "setting"): {RULE, STALE, *SETTINGS},
     ("Origin", "features"): FEATURES,
     ("OvnObject", "table"): listed("tables"),

@@ -13,6 +13,7 @@ WELL_KNOWN = re.compile(
           | (?:eth|p|br|breth|ovsbr|bond|team|tap|macvtap|vnet|veth|virbr|vlan|ovn-k8s-mp)\d{1,4}
           | (?:vx|vxlan|gre|gretap|erspan|geneve|ip6gre|ip6tnl|sit|tunl)\d{1,4}
           | r[0-9a-f]{5,9}v\d{1,4}
+          | [0-9a-f]{4}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]/c\d{1,2}pf\d{1,2}[vs]f\d{1,5}
           | (?:c\d{1,2})?pf\d{1,2}(?:[vs]f\d{1,5}|hpf)? | p\d{1,2}s\d{1,2}
           | en(?:P\d{1,5})?[ops]\d{1,5}(?:(?:np|npf|vf|[sfdvr_])\d{1,5}){0,6}
         )(?:\.\d{1,4}){0,2}""",

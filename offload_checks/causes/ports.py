@@ -13,7 +13,7 @@ Kind = Literal["representor", "uplink", "tunnel", "internal", "virtual", "vf", "
 
 _TUNNEL = re.compile(r"(vxlan|genev|gre|ip6gre|erspan|ip6erspan|stt|lisp|gtpu|bareudp)_sys(?:_([0-9]{1,5}))?")
 _NAMES: tuple[tuple[re.Pattern[str], Kind, str], ...] = (
-    (re.compile(r".*pf[0-9]+[vs]f[0-9]+|en\w+(?:r|_)[0-9]+"), "representor", "a representor"),
+    (re.compile(r".*pf[0-9]+(?:[vs]f[0-9]+|hpf)|en\w+(?:r|_)[0-9]+"), "representor", "a representor"),
     (re.compile(r"(?:vnet|macvtap)[0-9]+|tap.*"), "virtual", "a tap"),
     (re.compile(r"veth.*|qvo[0-9a-f-]+"), "virtual", "a veth"),
     (re.compile(r"br-.+|(?:ovs-?)?br[0-9]*|breth[0-9]+|q[rg]-[0-9a-f-]+|ovs-system"), "internal", "an internal port"),
@@ -77,7 +77,7 @@ def may_be_one_port(interface: str, port: Port, decapsulates: bool, devices: Col
 def _from_inventory(name: str, inventory: Inventory, level: int = 0) -> Port:
     link = inventory.link[name]
     if port := inventory.eswitch_ports.get(name):
-        return Port(name, "representor" if port.vf else "uplink", "on the eswitch", port.nic)
+        return Port(name, "representor" if port.is_representor else "uplink", "on the eswitch", port.nic)
     if link.kind == "openvswitch":
         return Port(name, "internal", "an internal port")
     if link.kind in ("vxlan", "geneve", "gretap", "ip6gretap", "bareudp"):
@@ -93,7 +93,7 @@ def _from_inventory(name: str, inventory: Inventory, level: int = 0) -> Port:
         if nic.uplink == name and nic.eswitch_error:
             return Port(name)
     if link.switch_id:
-        return Port(name)  # on some eswitch, such as a subfunction's representor
+        return Port(name)  # on some eswitch, under a port name that inhw doesn't know
     if link.kind:
         return Port(name, "virtual", _LINK_KINDS.get(link.kind, f"a {link.kind} device"))
     return Port(name, "foreign", "a NIC without an eswitch")

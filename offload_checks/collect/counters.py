@@ -36,7 +36,7 @@ def port_roles(host: HostState) -> dict[str, Role]:
     in_ovs |= {link.name for link in inventory.links if link.master in stacked and link.name in uplinks}
     roles: dict[str, Role] = {}
     for link in inventory.links:
-        # Subfunctions have representors too, which no VF leads to.
+        # A representor counts even if inhw doesn't know its kind of port name.
         has_eswitch = link.name in on_eswitch or (link.kind is None and link.switch_id in switch_ids)
         if link.name == DATAPATH or not (has_eswitch or link.name in in_ovs):
             continue
@@ -68,7 +68,7 @@ def read_counters(host: HostState) -> Counters:
         if link.index not in links:
             continue
         nic = nics.get(name)
-        if nic is None and role == "representor":  # a subfunction's
+        if nic is None and role == "representor":
             nic = next(each for each in switchdev if each.switch_id == link.switch_id)
         statistics = _driver_statistics(name) if nic else {}
         if statistics is not None:

@@ -1,6 +1,5 @@
 """Checks of the card: they need nothing from Open vSwitch."""
 
-import re
 from collections.abc import Callable, Iterable
 
 from offload_checks.causes import host_rules
@@ -8,9 +7,7 @@ from offload_checks.causes.table import Clue
 from offload_checks.doctor.facts import CannotCheck, Facts, Problem, Problems, problems
 from switchdev.drivers import driver_of
 from switchdev.model import Nic
-
-# A subfunction, or a function of the host that a DPU serves.
-_OTHER_REPRESENTOR = re.compile(r"(c\d+)?pf\d+(sf\d+)?|c\d+pf\d+vf\d+")
+from switchdev.representors import find_functions
 
 
 def missing(facts: Facts) -> Problems:
@@ -37,7 +34,8 @@ def no_eswitch(facts: Facts) -> Problems:
 
 def iommu_off(facts: Facts) -> Problems:
     for nic in facts.nics:
-        if nic.iommu_group is None:
+        # A DPU's VFs are the host's, and so is their IOMMU.
+        if nic.iommu_group is None and (nic.vfs or not any(function.remote for function in nic.functions)):
             yield Problem(
                 nic.pci,
                 "it is in no IOMMU group, so its VFs can't be passed to a VM",
@@ -62,8 +60,8 @@ def no_vfs(facts: Facts) -> Problems:
 
 
 def _has_functions(facts: Facts, nic: Nic) -> bool:
-    ports = (link.port_name or "" for link in facts.inventory.links if link.pci == nic.pci)
-    return bool(nic.vfs) or any(map(_OTHER_REPRESENTOR.fullmatch, ports))
+    """A bundle of 0.1.0 has the links of the other functions, but no list of them."""
+    return bool(nic.vfs or nic.functions or find_functions(nic, facts.inventory.links))
 
 
 def on_each(rule: Callable[[Nic], Iterable[Clue]]) -> Callable[[Facts], Problems]:

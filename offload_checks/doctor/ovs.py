@@ -7,6 +7,9 @@ from offload_checks.causes.table import Clue
 from offload_checks.doctor.facts import Facts, Problem, Problems, counted, problems
 from offload_checks.model.flows import count_by_key
 from offload_checks.model.policer import ahead_of_flower
+from ovs_flows.changes import SOURCE_KEY
+from ovs_flows.model import Port
+from switchdev.representors import parse_function
 
 _NEAR_THE_LIMIT = 0.9
 
@@ -45,9 +48,15 @@ def policer_ahead(facts: Facts) -> Problems:
             yield from problems(policer.port or "host", *host_rules.policer_ends_lookup(policer))
 
 
+def _awaits_host(facts: Facts, port: Port) -> bool:
+    """A DPU's host takes its VFs along when it shuts down, and inhw keeps their ports for its return."""
+    function = parse_function(port.external_ids.get(SOURCE_KEY, "").partition("/")[2])
+    return function is not None and function.remote and function.kind != "pf" and port.name not in facts.inventory.link
+
+
 def stale_ports(facts: Facts) -> Problems:
     for name, (bridge, port, interface) in facts.switch.interface.items():
-        if interface.error or interface.ofport == -1:
+        if (interface.error or interface.ofport == -1) and not _awaits_host(facts, port):
             removal = ("del-port", bridge.name, name) if port.name == name else ("del-bond-iface", port.name, name)
             yield Problem(
                 name,

@@ -19,8 +19,7 @@ def broken_slow_path(facts: Facts) -> Problems:
     growth = port_growth(before.counters, after.counters) if before else {}
     at_risk = list(filter(can_lose_slow_path, facts.inventory.nics))
     for nic in at_risk:
-        names = (nic.uplink, *(vf.representor for vf in nic.vfs))
-        ports = {name: growth[name] for name in names if name in growth}
+        ports = {name: growth[name] for name in nic.ports if name in growth}
         if any(port.cpu_rx_packets for port in ports.values()):
             continue
         evidence = []

@@ -80,7 +80,7 @@ def _nic_should_take(facts: Facts, flow: Flow, device: DatapathPort) -> bool:
         (flow.layer == "tc" or facts.switch.other_config.get("tc-policy") == "skip_sw")
         and not (flow.skip_hw or flow.chain)
         and len(shape.actions) == 1
-        and bool(target and target.vf)
+        and bool(target and target.is_representor)
         and shape.eth_type in (IPV4, IPV6)
         # Each of these gives a driver another reason to refuse a flow from a tunnel.
         and shape.fragment not in ("first", "later")

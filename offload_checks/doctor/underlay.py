@@ -106,9 +106,10 @@ def _widest_vfs(facts: Facts, bridge: str) -> dict[bool, Link]:
     links = facts.inventory.link
     for port, interface in _interfaces_from(facts, bridge):
         found = facts.inventory.eswitch_ports.get(interface.name)
-        if found and found.vf and interface.name in links:
+        if found and found.is_representor and interface.name in links:
             # A guest's own MTU can't be seen from here, so its representor's stands for it.
-            link, tagged = links.get(found.vf.netdev or "") or links[interface.name], port.tag is not None
+            netdev = found.vf.netdev if found.vf else None
+            link, tagged = links.get(netdev or "") or links[interface.name], port.tag is not None
             widest[tagged] = max(widest.get(tagged, link), link, key=lambda each: each.mtu)
     return widest
 

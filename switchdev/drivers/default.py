@@ -39,6 +39,7 @@ class Driver:
     conntrack_count_file: str | None = None  # under /sys, with {} for the PF: the connections that are in the NIC
     follows_flow_rules = False  # whether the rules in offload_checks/causes were read from this driver's source
     can_lose_slow_path = False  # see offload_checks/doctor/slow_path.py
+    represents_own_pf = True  # False: a port named pf0 is that of the host that a DPU serves
     counts_flows = True  # whether it tells tc how many packets each offloaded filter took
 
     @property

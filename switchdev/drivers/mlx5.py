@@ -47,6 +47,7 @@ class Mlx5(Driver):
     conntrack_count_file = "kernel/debug/mlx5/{}/ct/offloaded"
     follows_flow_rules = True
     can_lose_slow_path = True
+    represents_own_pf = False
 
     def inspect(self, nic: Nic) -> Nic:
         # The kernel's version says nothing about NVIDIA's own driver.
