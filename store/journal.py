@@ -27,6 +27,7 @@ class Key:
     role: str | None = None  # "uplink", "representor" or "vf": which of the function's devices
     name: str | None = None  # a device, bridge or port that goes by name
     item: str | None = None  # which address, parameter or option
+    function: str | None = None  # in place of `vf`: a subfunction or one of a DPU's host, such as "c1pf0vf3"
 
 
 @dataclass(frozen=True)

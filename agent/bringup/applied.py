@@ -16,7 +16,7 @@ def applied_values(wanted: dict[Key, Value], host: Observed) -> tuple[Applied, .
     values: list[Applied] = [(key, value) for key, value in wanted.items() if value and setting_of(key.kind).repairable]
     if switch := host.switch:
         ours = (name for name, (bridge, port) in switch.port.items() if is_ours(port) and name != bridge.name)
-        values += [_port(name, spec) for name in ours if (spec := spec_of(switch, name))]
+        values += [port_value(name, spec) for name in ours if (spec := spec_of(switch, name))]
     return tuple(values)
 
 
@@ -25,11 +25,11 @@ def was_applied(step: Step, host: Observed) -> bool:
     if (values := host.journal.applied_values) is None:
         return True
     if isinstance(step.after, PortSpec):
-        return _port(step.key.name, step.after) in values
+        return port_value(step.key.name, step.after) in values
     return (step.key, step.after) in values
 
 
-def _port(name: str | None, spec: PortSpec) -> Applied:
+def port_value(name: str | None, spec: PortSpec) -> Applied:
     """A representor can come back under another name. Unset fields are left out, so that a release can add one."""
     given = (f"{each.name}={value}" for each in fields(spec) if each.compare and (value := getattr(spec, each.name)))
     return Key(Kind.PORT, name=spec.source or name), " ".join(given)

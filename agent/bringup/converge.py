@@ -6,6 +6,7 @@ from agent.bringup.applied import applied_values
 from agent.bringup.draft import configured
 from agent.bringup.executor import FAULTS, OnDone, Run, StepFailed
 from agent.bringup.external_vfs import is_left_alone
+from agent.bringup.functions import awaited_values
 from agent.bringup.mode_change import without_pending
 from agent.bringup.observe import Observed
 from agent.bringup.planner import Plan, draw_up
@@ -56,7 +57,7 @@ def _finish(run: Run, config: Config, matches: bool) -> None:
     """Once the host matches, what the config doesn't name has been restored, and can be forgotten."""
     resolved = resolve(config, run.host)
     kept, named = configured(resolved), {nic.device for nic in config.nics}
-    values = None if config.is_empty else applied_values(kept, run.host)
+    values = None if config.is_empty else (*applied_values(kept, run.host), *awaited_values(resolved, run.host))
     external = tuple(sorted(resolved.external))
     journal = replace(run.host.journal, applied=not config.is_empty, applied_values=values, external_vfs=external)
     if matches:

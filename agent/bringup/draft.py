@@ -61,7 +61,9 @@ class Draft:
     def set(self, key: Key, after: State, **traits: Any) -> bool:
         """Add a step unless the setting will have that value anyway. `traits` are Step's optional fields."""
         step = Step(key, target_of(self.host, key), self.value(key), after, setting_of(key.kind).describe, **traits)
-        if step.is_met_by(step.before):
+        # No step makes such a function, though a change of mode may bring its representor.
+        awaited = key.function is not None and step.before is ABSENT and not self.is_remade(key)
+        if awaited or step.is_met_by(step.before):
             return False
         self._steps.append(step)
         self._forecast[key] = after

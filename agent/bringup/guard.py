@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from agent.bringup.functions import functions_in_use
 from agent.bringup.losses import Loss, losses
 from agent.bringup.observe import Observed
 from agent.bringup.steps import Kind, Step
@@ -17,7 +18,7 @@ def objections(steps: Sequence[Step], host: Observed, network: Network) -> list[
     in_use = dict(_vfs_in_use(steps, host))
     named = {DeviceId(vf.netdev or "") for nic in host.inventory.nics for vf in nic.vfs if vf.pci in in_use}
     lost = [loss for loss in losses(steps, host, network) if loss.device not in named]
-    return [*in_use.values(), *_lines(lost, network)]
+    return [*in_use.values(), *functions_in_use(steps, host), *_lines(lost, network)]
 
 
 def _vfs_in_use(steps: Sequence[Step], host: Observed) -> Iterator[tuple[str, str]]:

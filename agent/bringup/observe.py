@@ -44,6 +44,9 @@ def link_of(host: Observed, key: Key) -> Link | None:
     name = key.name
     if key.role == UPLINK:
         name = nic.uplink if (nic := nic_of(host, key)) else None
+    elif key.function:
+        functions = nic.functions if (nic := nic_of(host, key)) else ()
+        name = next((each.representor for each in functions if each.name == key.function), None)
     elif key.role:
         if (vf := vf_of(host, key)) is None:
             return None
@@ -58,6 +61,8 @@ def target_of(host: Observed, key: Key) -> str:
         return "Open vSwitch"
     if key.role and (link := link_of(host, key)):
         return link.name
+    if key.function:
+        return f"{key.pci} {key.function} representor"
     if key.vf is None:
         return f"{key.pci} uplink" if key.role == UPLINK else key.pci
     return f"{key.pci} VF {key.vf}" + (" representor" if key.role == REPRESENTOR else "")

@@ -95,7 +95,16 @@ def plan_eswitches(draft: Draft, nics: Sequence[Nic], steering_chosen: Collectio
         draft.set(key, value, keeps=True, optional=True, disruptive=not draft.is_remade(key))
     for kind in kinds_in(Stage.ESWITCH):
         for key, value in draft.each(kind, nics):
-            draft.set_on_link(key, value)
+            if not key.function:
+                draft.set_on_link(key, value)
+
+
+def plan_functions(draft: Draft) -> None:
+    """Which of them have a representor is known only once the mode has changed."""
+    for kind in kinds_in(Stage.ESWITCH):
+        for key, value in draft.each(kind):
+            if key.function:
+                draft.set_on_link(key, value)
 
 
 def _to_keep(draft: Draft, changes: Changes) -> dict[Key, Value]:

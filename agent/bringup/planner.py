@@ -13,7 +13,7 @@ from agent.bringup.mode_change import pending_restores
 from agent.bringup.observe import REPRESENTOR, Observed
 from agent.bringup.plan_drivers import plan_binding, plan_unbinding
 from agent.bringup.plan_endpoints import note_moved_ports, plan_vlans
-from agent.bringup.plan_eswitch import nic_change, plan_eswitches
+from agent.bringup.plan_eswitch import nic_change, plan_eswitches, plan_functions
 from agent.bringup.plan_switch import plan_switch
 from agent.bringup.resolve import Resolved, resolve
 from agent.bringup.settings import Stage, current, kinds_in, setting_of
@@ -89,6 +89,7 @@ def _draw_up(resolved: Resolved, host: Observed) -> Plan:
     plan_links.plan_lag(draft, resolved, regrouped)
     nic_steps = draft.take()
 
+    plan_functions(draft)
     plan_switch(draft, resolved, host.switch)
     note_moved_ports(draft, resolved)
     for kind, names in ((Kind.BRIDGE, bridges), (Kind.PORT, internal)):
@@ -126,6 +127,8 @@ def _worth_restoring(host: Observed, resolved: Resolved, kept: Wanted) -> Wanted
     gone = {key.name for key, value in originals.items() if key.kind in (Kind.BOND, Kind.VLAN) and value is None}
 
     def is_destroyed(key: Key) -> bool:
+        if key.pci and key.function:
+            return changes[key.pci].to_legacy
         if key.pci is None or key.vf is None:
             return key.name in gone and key.kind in kinds_in(Stage.DEVICE) and key.kind not in plan_links.REMOVED_FIRST
         return changes[key.pci].recount or (changes[key.pci].to_legacy and key.role == REPRESENTOR)

@@ -6,9 +6,9 @@ from functools import partial
 
 from agent.bringup import vlan_devices
 from agent.bringup.datapath import abandoned
-from agent.bringup.observe import UPLINK, Observed
+from agent.bringup.observe import REPRESENTOR, UPLINK, Observed, needed
 from agent.bringup.vlan_devices import VlanSpec
-from store.config import BondConfig, Config, NicConfig, UplinkConfig, VfConfig
+from store.config import BondConfig, Config, FunctionConfig, NicConfig, UplinkConfig, VfConfig, function_names
 from store.config.rules import Problem, repeats
 from store.config.values import OFFLOADED_BOND_MODES, PCI_ADDRESS, suggest
 from store.errors import ConfigError
@@ -17,6 +17,7 @@ from switchdev import cards
 from switchdev.drivers import driver_of
 from switchdev.errors import HostError
 from switchdev.model import MULTIPORT, STEERING, Nic
+from switchdev.representors import parse_function, port_number
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,14 @@ class Resolved:
         for wanted, nic in self.nics:
             indexes = (index for index in range(wanted.vfs) if index not in wanted.vm_pool and not wanted.external_vfs)
             yield from ((wanted, wanted.settings_of(index), Key(kind, nic.pci, index)) for index in indexes)
+
+    def functions(self, kind: str) -> Iterator[tuple[str, FunctionConfig, Key]]:
+        """Each function that the config names, whether it exists now or not: its table and its representor's key."""
+        for wanted, nic in self.nics:
+            for place, table in enumerate(wanted.function):
+                where = f"nic[{self.config.nics.index(wanted)}].function[{place}]"
+                for name in function_names.expand(table.names):
+                    yield where, table, Key(kind, nic.pci, role=REPRESENTOR, function=name)
 
 
 def has_encap_mode(nic: Nic) -> bool:
@@ -148,6 +157,8 @@ def _no_such_device(host: Observed, device: str) -> str:
     for nic in nics:
         if any(device in (vf.pci, vf.netdev, vf.representor) for vf in nic.vfs):
             return f"{device} is a VF or a representor. Name its PF, {nic.pci}."
+        for function in (each for each in nic.functions if each.representor == device):
+            return f'{device} is a representor. Name its PF, {nic.pci}, and list "{function.name}" in [[nic.function]].'
     if device in host.inventory.link:
         return f"{device} is not a PCI NIC's port. `inhw init` lists those that inhw can use."
     usable = [nic for nic in nics if nic.may_have_eswitch]
@@ -168,6 +179,7 @@ def _nic_problems(host: Observed, wanted: NicConfig, nic: Nic) -> Iterator[Probl
     if wanted.external_vfs and wanted.vfs and len(nic.vfs) not in (0, wanted.vfs):
         advice = f"Write vfs = {len(nic.vfs)}, or remove vfs to leave their number to it too."
         yield "vfs", f"{nic.pci} has {len(nic.vfs)} VFs, which belong to an orchestrator. {advice}"
+    yield from _function_problems(host, wanted, nic)
     for key, offered in (("steering_mode", STEERING in nic.params), ("encap_mode", has_encap_mode(nic))):
         if getattr(wanted, key) and not offered:
             yield key, f"{nic.pci}: its driver, {nic.driver}, has no such setting. Remove {key}."
@@ -179,6 +191,19 @@ def _nic_problems(host: Observed, wanted: NicConfig, nic: Nic) -> Iterator[Probl
             yield f"params.{name}", f"{nic.pci} has no such run-time parameter. {hint}"
         elif type(given) is not type(nic.params[name]):
             yield f"params.{name}", f"found {given!r}, but it is now {nic.params[name]!r}. Give a value of that type."
+
+
+def _function_problems(host: Observed, wanted: NicConfig, nic: Nic) -> Iterator[Problem]:
+    """A function that doesn't exist is waited for, unless it never could."""
+    number = port_number(nic.pci, host.inventory.link.get(nic.uplink or ""))
+    possible = {number, int(nic.pci[-1]), *(function.pf for function in nic.functions)}
+    for place, table in enumerate(wanted.function):
+        for name in table.names:
+            key, function = f"function[{place}].names", needed(parse_function(next(function_names.expand([name]))))
+            if function.pf not in possible:
+                yield key, f"{name} is of PF {function.pf}, but {nic.pci} is PF {number}. Move it to its own [[nic]]."
+            elif function.remote and not cards.may_serve_host(nic):
+                yield key, f"{name} is another host's, and {nic.pci} serves none. Run inhw on a BlueField's Arm side."
 
 
 def _bond_problems(

@@ -8,6 +8,7 @@ from agent.bringup import vlan_devices
 from agent.bringup.applied import was_applied
 from agent.bringup.comparison import Comparison
 from agent.bringup.draft import configured
+from agent.bringup.functions import is_new
 from agent.bringup.observe import REPRESENTOR, Observed, link_of, needed
 from agent.bringup.resolve import resolve
 from agent.bringup.settings import current, setting_of
@@ -77,7 +78,7 @@ class Restraints:
             return "needs-apply"
         # A new representor is down too, but the port that had its old name is still there.
         renamed = any(port.source == each.external_ids.get(SOURCE_KEY) for _, each in self._switch.port.values())
-        unplugged = link.name in self._claimed or not (link.up or renamed)
+        unplugged = link.name in self._claimed or not (link.up or renamed or is_new(port, self._host))
         return "not-ours" if unplugged or self._has_other_use(link) else None
 
     def _has_other_use(self, link: Link) -> bool:

@@ -6,6 +6,7 @@ from itertools import groupby
 from agent.bringup.observe import REPRESENTOR
 from agent.bringup.steps import Step
 from ovs_flows.changes import PortSpec
+from switchdev.representors import parse_function
 
 
 def summarise(steps: Sequence[Step]) -> Iterator[tuple[str, bool]]:
@@ -23,10 +24,13 @@ def summarise(steps: Sequence[Step]) -> Iterator[tuple[str, bool]]:
 
 def _vf_of(step: Step) -> tuple[str | None, int]:
     """A name for the step's device and its like on the same PF, and the index of its VF."""
-    pci, index, role = step.key.pci, step.key.vf, step.key.role
+    pci, index, role, name = step.key.pci, step.key.vf, step.key.role, step.key.function
     port = step.after or step.before
-    if isinstance(port, PortSpec) and (source := port.source.partition("/"))[2].isdecimal():
-        pci, index, role = source[0], int(source[2]), REPRESENTOR
+    if isinstance(port, PortSpec) and port.source:
+        pci, _, name = port.source.partition("/")
+        index, role = int(name) if name.isdecimal() else None, REPRESENTOR
+    if (function := parse_function(name)) and function.number is not None:
+        return f"{pci} representors of {function.title.rpartition(' ')[0]}s", function.number
     return (None, 0) if index is None else (f"{pci} {'representors of VFs' if role == REPRESENTOR else 'VFs'}", index)
 
 

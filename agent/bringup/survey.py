@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from agent.bringup import survey_endpoint, survey_ports
+from agent.bringup import survey_endpoint, survey_functions, survey_ports
 from agent.bringup.observe import REPRESENTOR, UPLINK, VF_NETDEV, Observed, link_of, needed
 from agent.bringup.settings import current
 from agent.bringup.steps import Kind
@@ -21,7 +21,6 @@ from switchdev.model import MULTIPORT, STEERING, Link, Nic, Vf
 from switchdev.vf_rates import Rates
 
 T = TypeVar("T")
-ETHERNET_MTU = 1500
 # Devlink tells no defaults, and most parameters differ by firmware. These two change how the eswitch forwards.
 USUAL_PARAMS = {MULTIPORT: False, "esw_port_metadata": True}
 
@@ -54,6 +53,7 @@ def survey(host: Observed, leased: Collection[str], static: Collection[tuple[int
     nics = []
     for nic in found:
         table = _with_vfs(_nic(host, nic), host, nic, leased, macs, notes)
+        table = replace(table, function=survey_functions.tables(host, nic, notes))
         uplink = host.inventory.link[needed(nic.uplink)]
         if (uplink.master or "") not in bonds:
             table = with_endpoint(table, uplink, Key("mtu", nic.pci, role=UPLINK))
@@ -72,7 +72,7 @@ def _is_journaled(host: Observed, key: Key) -> bool:
 
 def _mtu(host: Observed, key: Key) -> int | None:
     link = link_of(host, key)
-    return link.mtu if link and (link.mtu != ETHERNET_MTU or _is_journaled(host, key)) else None
+    return link.mtu if link and (link.mtu != survey_ports.ETHERNET_MTU or _is_journaled(host, key)) else None
 
 
 def _nic(host: Observed, nic: Nic) -> NicConfig:
@@ -180,6 +180,7 @@ def _options(host: Observed) -> OvsConfig:
 def _bridges(host: Observed, config: Config) -> Iterator[BridgeConfig]:
     named = {nic.bridge for nic in config.nics} | {vf.bridge for nic in config.nics for vf in nic.vf}
     named |= {each.uplink_bridge for each in config.nics} | {each.uplink_bridge for each in config.bonds}
+    named |= {table.bridge for nic in config.nics for table in nic.function}
     named |= {tunnel.bridge for tunnel in config.tunnels}
     switch = needed(host.switch)
     for bridge in switch.bridges:

@@ -8,11 +8,13 @@ from agent.bringup.observe import needed
 from agent.bringup.wanted_ports import representor_port, tunnel_port
 from ovs_flows.changes import TUNNEL_OPTIONS, PortSpec, is_claimed, is_ours, serves_as, spec_of
 from ovs_flows.model import TUNNEL_TYPES, Bridge, Interface, Port, Switch
-from store.config import BridgeConfig, Config, TunnelConfig, VfConfig, rules
+from store.config import BridgeConfig, Config, FunctionConfig, TunnelConfig, VfConfig, rules
 from store.config.reader import accepts
 
-Table = TypeVar("Table", VfConfig, TunnelConfig)
+Table = TypeVar("Table", VfConfig, FunctionConfig, TunnelConfig)
+Represented = TypeVar("Represented", VfConfig, FunctionConfig)
 INTEGRATION_BRIDGE = "br-int"
+ETHERNET_MTU = 1500
 
 
 def has_orchestrator(switch: Switch) -> bool:
@@ -56,7 +58,7 @@ def describable(switch: Switch, name: str) -> PortSpec | None:
     return spec_of(switch, name) if usable and port.name == name and len(port.interfaces) == 1 else None
 
 
-def with_port(vf: VfConfig, switch: Switch, representor: str, notes: list[str]) -> VfConfig:
+def with_port(vf: Represented, switch: Switch, representor: str, notes: list[str]) -> Represented:
     if (present := describable(switch, representor)) and not (present.tag and present.trunks):
         ids = _ids(switch, representor)
         described = _checked(vf, bridge=present.bridge, vlan=present.tag, trunks=present.trunks, external_ids=ids)

@@ -7,7 +7,7 @@ from agent.bringup.observe import REPRESENTOR
 from agent.bringup.resolve import Resolved
 from agent.bringup.steps import Kind
 from ovs_flows.changes import TUNNEL_OPTIONS, PortSpec
-from store.config import TunnelConfig, VfConfig
+from store.config import FunctionConfig, TunnelConfig, VfConfig
 from store.journal import Key
 
 
@@ -33,11 +33,14 @@ def wanted_ports(resolved: Resolved) -> Iterator[WantedPort]:
                 representor_port(bridge, vf, f"{key.pci}/{key.vf}"),
             )
             yield WantedPort(where, Key(Kind.PORT, key.pci, key.vf, REPRESENTOR), spec)
+    for where, table, key in resolved.functions(Kind.PORT):
+        if table.bridge:
+            yield WantedPort(f"{where}.bridge", key, representor_port(table.bridge, table, f"{key.pci}/{key.function}"))
     for number, tunnel in enumerate(resolved.config.tunnels):
         yield WantedPort(f"tunnel[{number}].name", Key(Kind.PORT, name=tunnel.name), tunnel_port(tunnel))
 
 
-def representor_port(bridge: str, vf: VfConfig, source: str = "") -> PortSpec:
+def representor_port(bridge: str, vf: VfConfig | FunctionConfig, source: str = "") -> PortSpec:
     trunks = tuple(sorted(set(vf.trunks)))
     return PortSpec(bridge, tag=vf.vlan, trunks=trunks, source=source, external_ids=_pairs(vf.external_ids))
 

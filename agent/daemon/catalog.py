@@ -23,6 +23,9 @@ METRICS = {
     "inhw_port_out_packets_total": _counter("port path", "Packets that left the switch for a VF or a tap, by path."),
     "inhw_uplink_vm_packets_total": _counter("port path", "Packets that entered at an uplink for a VF or a tap."),
     "inhw_port_info": _gauge("port role bridge pf vf vm", "What is behind a port. Always 1."),
+    "inhw_port_function_info": _gauge(
+        "port function", "The subfunction, or the function of a DPU's host, that is behind a port. Always 1."
+    ),
     "inhw_offload_ratio": _gauge("", "Hardware packets over all packets from and to VMs in the last interval."),
     "inhw_port_offload_ratio": _gauge("port", "A port's hardware packets over all its packets in the last interval."),
     "inhw_port_out_offload_ratio": _gauge("port", "The same for the packets that left the switch at a port."),

@@ -67,6 +67,8 @@ def _ports(state: State, now: float) -> Iterator[Series]:
         on_nic = inventory.eswitch_ports.get(name)
         pf, vf = (on_nic.nic.pci, on_nic.vf and on_nic.vf.index) if on_nic else (None, None)
         yield "inhw_port_info", (name, port.role, bridge, pf, vf, vms.get(name)), 1
+        if on_nic and on_nic.function:
+            yield "inhw_port_function_info", (name, on_nic.function.name), 1
         if port.packets.ratio is not None:
             yield "inhw_port_offload_ratio", (name,), port.packets.ratio
         if port.out and port.out.ratio is not None:

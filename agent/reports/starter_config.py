@@ -9,7 +9,7 @@ from agent.bringup.planner import plan
 from agent.bringup.summary import summarise
 from agent.bringup.survey import Survey
 from agent.bringup.survey_ports import has_orchestrator
-from store.config import OvsConfig, parse
+from store.config import NicConfig, OvsConfig, function_names, parse
 from store.config.values import NAME
 from store.config.writer import table_lines
 from store.errors import ConfigError
@@ -78,12 +78,22 @@ def _tables(survey: Survey, inventory: Inventory) -> Iterator[str]:
         nic = needed(inventory.find_nic(table.device))
         limit = {"vfs": f"the firmware allows {nic.total_vfs}"}
         yield from ("", _title(nic), *table_lines("[[nic]]", table, COMMENTS | limit))
+        yield from _unlisted_functions(table, nic, inventory)
     for bond in config.bonds:
         yield from ("", *table_lines("[[bond]]", bond, COMMENTS))
     for tunnel in config.tunnels:
         yield from ("", *table_lines("[[tunnel]]", tunnel))
     if config.ovs != OvsConfig():
         yield from ("", *table_lines("[ovs]", config.ovs))
+
+
+def _unlisted_functions(table: NicConfig, nic: Nic, inventory: Inventory) -> Iterator[str]:
+    listed = set(function_names.expand(name for each in table.function for name in each.names))
+    free = [each for each in nic.functions if each.name not in listed and not inventory.link[each.representor].master]
+    if free:
+        names = ", ".join(f'"{name}"' for name in function_names.contract(each.name for each in free))
+        yield "# These functions are on no bridge. To put them on one, name it in a [[bridge]] and add:"
+        yield from ("# [[nic.function]]", f"# names = [{names}]", '# bridge = "br0"')
 
 
 def _steps(body: list[str], host: Observed) -> list[str]:
@@ -135,7 +145,8 @@ def _bond_of(nic: Nic, inventory: Inventory) -> str | None:
 
 def _title(nic: Nic) -> str:
     mode = nic.eswitch.mode if nic.eswitch else "legacy"  # a usable port's eswitch is missing only until it has VFs
-    return f"# {nic.uplink}: {cards.model(nic) or nic.driver}, now in {mode} mode with {len(nic.vfs)} VFs"
+    served = ", serving another host" if any(function.remote for function in nic.functions) else ""
+    return f"# {nic.uplink}: {cards.model(nic) or nic.driver}, now in {mode} mode with {len(nic.vfs)} VFs{served}"
 
 
 def _nic_lines(nic: Nic, bridge: str | None, bonded: bool) -> Iterator[str]:
@@ -149,4 +160,5 @@ def _nic_lines(nic: Nic, bridge: str | None, bonded: bool) -> Iterator[str]:
     if not bonded:
         yield '# address = "198.51.100.1/24"    # the tunnel endpoint'
         yield "# mtu = 1600                     # the uplink's: leave room for tunnel headers"
-    yield f"{f'# vm_pool = [{vfs - 1}]':<32} # {COMMENTS['vm_pool']}"
+    if vfs:
+        yield f"{f'# vm_pool = [{vfs - 1}]':<32} # {COMMENTS['vm_pool']}"

@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass, field
 from typing import Annotated, Any
 
-from store.config import values
+from store.config import function_names, values
 from store.config.history import HistoryConfig
 from store.config.ovn import OvnConfig
 
@@ -40,6 +40,17 @@ class VfConfig:
 
 
 @dataclass(frozen=True)
+class FunctionConfig:
+    names: tuple[Annotated[str, function_names.check], ...]
+    mtu: Mtu | None = None
+    bridge: Name | None = None
+    vlan: Vlan | None = None
+    trunks: tuple[Annotated[int, values.within(0, 4094)], ...] = ()
+    external_ids: ExternalIds = field(default_factory=dict)
+    link_up: bool = True
+
+
+@dataclass(frozen=True)
 class RouteConfig:
     to: Annotated[str, values.network]
     via: Annotated[str, values.gateway] | None = None
@@ -67,6 +78,7 @@ class NicConfig:
     inline_mode: Annotated[str, values.one_of("none", "link", "network", "transport")] | None = None
     params: dict[str, bool | int | str] = field(default_factory=dict)
     vf: tuple[VfConfig, ...] = ()
+    function: tuple[FunctionConfig, ...] = ()
 
     def settings_of(self, index: int) -> VfConfig:
         return next((vf for vf in self.vf if vf.index == index), VfConfig(index))

@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Iterable, Iterator
 from ipaddress import ip_address, ip_interface, ip_network
 
-from store.config import values
+from store.config import function_names, values
 from store.config.model import BondConfig, Config, NicConfig, TunnelConfig, UplinkConfig
 
 Problem = tuple[str, str]  # the key, and what is wrong with it
@@ -18,6 +18,7 @@ def check(config: Config) -> Iterator[Problem]:
     yield from _bridge_references(config)
     for index, nic in enumerate(config.nics):
         yield from _nic(f"nic[{index}]", nic)
+        yield from _functions(f"nic[{index}]", nic)
         yield from endpoint_problems(f"nic[{index}]", nic)
     for index, bond in enumerate(config.bonds):
         yield from _bond(f"bond[{index}]", bond)
@@ -74,6 +75,7 @@ def _bridge_references(config: Config) -> Iterator[Problem]:
     for index, nic in enumerate(config.nics):
         references += [(f"nic[{index}].bridge", nic.bridge), (f"nic[{index}].uplink_bridge", nic.uplink_bridge)]
         references += [(f"nic[{index}].vf[{place}].bridge", vf.bridge) for place, vf in enumerate(nic.vf)]
+        references += [(f"nic[{index}].function[{n}].bridge", table.bridge) for n, table in enumerate(nic.function)]
     references += [(f"bond[{index}].uplink_bridge", bond.uplink_bridge) for index, bond in enumerate(config.bonds)]
     references += [(f"tunnel[{index}].bridge", tunnel.bridge) for index, tunnel in enumerate(config.tunnels)]
     known = [bridge.name for bridge in config.bridges if bridge.name]
@@ -106,6 +108,22 @@ def _nic(where: str, nic: NicConfig) -> Iterator[Problem]:
             yield f"{key}.bridge", "missing. Only a bridge's port has external_ids: set bridge here or on the NIC."
         if vf.max_tx_rate and (vf.min_tx_rate or 0) > vf.max_tx_rate:
             yield f"{key}.min_tx_rate", f"{vf.min_tx_rate} is above max_tx_rate, {vf.max_tx_rate}. Lower it."
+
+
+def _functions(where: str, nic: NicConfig) -> Iterator[Problem]:
+    first: dict[str, str] = {}
+    for place, table in enumerate(nic.function):
+        key = f"{where}.function[{place}]"
+        if table.names == ():
+            yield f"{key}.names", f"it is empty. {function_names.EXAMPLES}"
+        for number, listed in enumerate(table.names or ()):
+            here = f"{key}.names[{number}]"
+            if twice := [name for name in function_names.expand([listed]) if first.setdefault(name, here) != here]:
+                yield here, f"{twice[0]} is also in {first[twice[0]]}. List each function once."
+        if table.vlan and table.trunks:
+            yield f"{key}.trunks", "a port is either in one VLAN or a trunk. Remove vlan or trunks."
+        if (table.vlan or table.trunks or table.external_ids) and not table.bridge:
+            yield f"{key}.bridge", "missing. vlan, trunks and external_ids are a port's: give its bridge."
 
 
 def endpoint_problems(where: str, uplink: UplinkConfig) -> Iterator[Problem]:

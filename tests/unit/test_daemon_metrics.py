@@ -32,7 +32,7 @@ from ovs_flows.model import Bridge, Interface, Port, Switch
 from store.config import MetricsConfig
 from store.config.findings import AcceptConfig
 from store.leases import Guest, Ledger, NicReport
-from switchdev.model import Eswitch, Inventory, Link, Nic, Vf
+from switchdev.model import Eswitch, Function, Inventory, Link, Nic, Vf
 
 ROOT = Path(__file__).parents[2]
 PF = "0000:03:00.0"
@@ -47,12 +47,14 @@ class Host:
         self.now = self.cpu = self.hardware = self.software = self.scan_cost = 0
         self.vm, self.ports, self.failures = "web", ["vf0", "vf1"], {}
         self.observations = []
+        self.functions = ()
         self.shared = SharedState(State(10, nics=("p0",)))
         self.settings = SimpleNamespace(metrics=MetricsConfig(), config=None)
 
     def state(self):
         vfs = tuple(Vf(n, f"0000:03:00.{n + 2}", representor=name) for n, name in enumerate(self.ports))
         nic = Nic(PF, uplink="p0", vfs=vfs, eswitch=Eswitch("switchdev", encap_mode="none"), tc_offload="off")
+        nic = replace(nic, functions=self.functions)
         ports = (Port("vf0", (Interface("vf0", external_ids={"vm-id": self.vm}),)), Port("vf1", (Interface("vf1"),)))
         switch = Switch("3.5.0", {"hw-offload": "true"}, bridges=(Bridge("br0", ports),))
         inventory = Inventory((nic,), (Link("p0", 2, pci=PF),), {"p0": "off"})
@@ -233,7 +235,9 @@ def test_the_last_packets_of_a_flow_that_was_deleted_are_no_second_fallback():
 
 
 def test_every_metric_is_exported_and_documented(host):
+    host.functions = (Function(1, 0, "vf", 3, "vf1"),)
     host.run()
+    assert host.values("inhw_port_function_info", port="vf1", function="c1pf0vf3") == [1]
     host.shared.change(lambda state: replace(state, drift=Expiring((Drift("port", "vf0", "pending"),), host.now)))
     ledger = Ledger(guests={"uuid": Guest("web", 1, nics={"52:54:00:00:00:50": NicReport()})})
     host.shared.change(lambda state: replace(state, vms=VmMetrics(True, ledger, {"0000:03:00.0": 1})))

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 
 from agent.bringup.mode_change import kept_across_mode, set_by_driver
-from agent.bringup.observe import UPLINK, Observed, needed, nic_of
+from agent.bringup.observe import REPRESENTOR, UPLINK, Observed, needed, nic_of
 from agent.bringup.resolve import Resolved, has_encap_mode
 from agent.bringup.settings import Setting, Values, device_settings, from_nic
 from agent.bringup.settings.vfs import lost_with_vfs
@@ -55,7 +55,7 @@ def _set_encap_mode(host: Observed, key: Key, mode: str) -> None:
     """
     if not (nic := needed(nic_of(host, key))).switchdev:
         return _set_when_idle(host, key, "encap_mode", mode)
-    names = (nic.uplink, *(vf.representor for vf in nic.vfs))
+    names = nic.ports
     with ExitStack() as raised_again:
         for link in (link for link in host.inventory.links if link.name in names and link.up):
             raised_again.callback(links.set_up, link, True)
@@ -70,6 +70,9 @@ def _lost_with_mode(host: Observed, key: Key, mode: State) -> Iterator[Key]:
     if nic.mode_recreates_uplink:
         member = Key(Kind.BOND_MEMBER, nic.pci, role=UPLINK)
         yield from (member, *device_settings(host, member))
+    for function in nic.functions:
+        representor = Key(Kind.TC_OFFLOAD, nic.pci, role=REPRESENTOR, function=function.name)
+        yield from (*device_settings(host, representor), representor)
     yield from (*kept_across_mode(nic), *dict(set_by_driver(nic)), *lost_with_vfs(host, key, mode))
 
 

@@ -14,6 +14,7 @@ def _wanted(config: Resolved) -> Values:
     for nic, vf, key in config.host_vfs("mtu"):
         if mtu := vf.mtu or nic.vf_mtu:
             yield from ((replace(key, role=role), mtu) for role in (REPRESENTOR, VF_NETDEV))
+    yield from ((key, table.mtu) for _, table, key in config.functions("mtu") if table.mtu)
     yield from ((key, uplink.mtu) for uplink, key in config.uplinks("mtu") if uplink.mtu)
 
 

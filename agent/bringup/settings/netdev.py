@@ -13,6 +13,7 @@ from switchdev import ethtool, links
 def _wanted_up(config: Resolved) -> Values:
     # The representor's state is the VF's carrier.
     yield from ((replace(key, role=REPRESENTOR), True) for _, vf, key in config.host_vfs(Kind.LINK_UP) if vf.link_up)
+    yield from ((key, True) for _, table, key in config.functions(Kind.LINK_UP) if table.link_up)
     yield from ((key, True) for bond, key in config.bond_members(Kind.LINK_UP) if not bond.external)
     for endpoint in config.endpoints:
         if endpoint.config.link_up:
@@ -27,6 +28,7 @@ def _wanted_tc_offload(config: Resolved) -> Values:
         yield Key(Kind.TC_OFFLOAD, nic.pci, role=UPLINK), True
         indexes = () if wanted.external_vfs else range(wanted.vfs)
         yield from ((Key(Kind.TC_OFFLOAD, nic.pci, index, REPRESENTOR), True) for index in indexes)
+    yield from ((key, True) for _, _, key in config.functions(Kind.TC_OFFLOAD))
 
 
 def _queue_setting(kind: str, field: str, name: str, order: int) -> Setting:
