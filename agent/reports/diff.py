@@ -112,7 +112,7 @@ def diff_lines(before: Side, after: Side, comparison: Comparison, show_all: bool
         for each in comparison.settings
     ]
     ratios = [
-        (name, percent(each.before.packets), percent(each.after.packets), each.trend or "")
+        (name, percent(each.before.packets), percent(each.after.packets), _trend(each))
         for name, each in (("whole host", comparison.total), *comparison.ports.items())
         if each.has_traffic
     ]
@@ -127,6 +127,14 @@ def diff_lines(before: Side, after: Side, comparison: Comparison, show_all: bool
         [*(line for each in kinds[:limit] for line in _kind_lines(each)), *_rest(len(kinds), limit)],
         [*(f"Note: {note}" for note in _notes(before, after, comparison)), _CONCLUSIONS[comparison.status]],
     )
+
+
+def _trend(ratios: Ratios) -> str:
+    """Expected traffic can move the ratio the other way, so this shows the share that decides."""
+    if ratios.trend is None:
+        return ""
+    before, after = (f"{share.missed / share.packets.total:.0%}" for share in ratios)
+    return f"{ratios.trend}: faults held {before} on the CPU, now {after}"
 
 
 def _title(side: Side) -> str:
