@@ -176,13 +176,13 @@ class Database:
         """The rows whose UUID starts with one of these groups of eight digits.
 
         OVSDB has no condition for that, so UUIDs must be listed, which takes a server a hundred times as long for each
-        row as to test a condition. So the rows that fit a guess are listed first, and all only if one is still missing.
+        row as to test a condition. So the guesses are tried in turn, and all rows only if one is still missing.
         """
         missing, found = set(prefixes), set[str]()
-        for narrowings in (guesses if len(guesses) <= _MOST_GUESSES else (), [()]):
+        for guess in (*(guesses if len(guesses) <= _MOST_GUESSES else ()), ()):
             if missing:
-                listed = self.select(Query(table, ["_uuid"], [*where, *each]) for each in narrowings)
-                found |= {uuid for rows in listed for row in rows if (uuid := uuid_of(row))[:8] in missing}
+                listed = map(uuid_of, self.rows(table, ["_uuid"], *where, *guess))
+                found |= {uuid for uuid in listed if uuid[:8] in missing}
                 missing -= {uuid[:8] for uuid in found}
         return self.by_uuid(table, columns, sorted(found))
 

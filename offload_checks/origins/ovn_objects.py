@@ -48,6 +48,7 @@ _HINTED = (
 )
 _PORT = r'\b{} == "((?:[^"\\]|\\.)*)"'
 _ACL_MATCH = re.compile(r"(?:reg\d+\[[\d.]+\] == \d+ && )+\((.*)\)(?: && reg\d+\[[\d.]+\] == \d+)*", re.S)
+_PROTOCOL = re.compile(r"\b(tcp|udp|sctp)6?\b")
 _BACKENDS = re.compile(r"backends=([^;)]+)")
 _FIRST_INGRESS_TABLE, _MOST_STAGES = 8, 33  # the first is the same in every release, and the schema allows the second
 _ROUTE_PREFIX = re.compile(r"ip[46]\.(?:dst|src) == ([0-9a-f:.]+/[0-9]+)")
@@ -166,9 +167,23 @@ def _flow_guesses(south: Database, rules: Sequence[Rule], where: Condition) -> G
     starts = [f'log(name="{name}"' if name else "log(severity" for name in logs]
     actions = (row["actions"] for row in south.rows("Logical_Flow", ["actions"], where)) if logs else ()
     stages = {rule.table - _FIRST_INGRESS_TABLE for rule in rules if not ovn_rules.logs(rule)}
+    matches = dict.fromkeys(match for rule in rules for match in _vip_matches(rule))
+    guesses: list[list[Condition]] = [[("actions", "==", each)] for each in actions if any(s in each for s in starts)]
+    guesses += ([("match", "==", each)] for each in matches)
+    guesses += ([("pipeline", "==", "ingress"), ("table_id", "==", at)] for at in stages if 0 <= at < _MOST_STAGES)
+    return guesses
+
+
+def _vip_matches(rule: Rule) -> list[str]:
+    """How OVN 25.03 words a load balancer's flow, on a switch and on a gateway router."""
+    address, port = ovn_rules.destination(rule).partition("=")[2], rule.value("tp_dst")
+    protocol = _PROTOCOL.search(rule.match)
+    if not (rule.groups and address and port and protocol):
+        return []
+    ip, name = "ip6" if ":" in address else "ip4", protocol[1]
     return [
-        *([("actions", "==", each)] for each in actions if any(start in each for start in starts)),
-        *([("pipeline", "==", "ingress"), ("table_id", "==", each)] for each in stages if 0 <= each < _MOST_STAGES),
+        f"ct.new && {ip}.dst == {address} && {name}.dst == {port}",
+        f"ct.new && !ct.rel && {ip} && {ip}.dst == {address} && {name} && {name}.dst == {port}",
     ]
 
 

@@ -16,6 +16,8 @@ def uuid(prefix):
 
 def _holds(row, column, function, value):
     have = row.get(column, ["set", []])
+    if function == "includes" and isinstance(value, list) and value[0] == "map":
+        return all(pair in have[1] for pair in value[1])
     if function == "includes":
         return value in (have[1] if isinstance(have, list) and have[0] == "set" else [have])
     return (have == value) == (function == "==")

@@ -215,6 +215,23 @@ def test_other_acls_of_the_same_priority_are_not_listed(chassis):
     assert listed == ["Logical_Flow", "ACL"]
 
 
+def test_other_load_balancers_of_the_same_stage_are_not_listed(chassis):
+    chassis.groups = GROUPS
+    for port in range(1, 30):
+        vips = ["map", [[f"10.0.9.9:{port}", "10.0.1.11:80"]]]
+        chassis.row("Load_Balancer", port, south=True, name=f"lb{port}", vips=vips)
+        chassis.row("Load_Balancer", port, name=f"lb{port}")
+        rule = chassis.rule(
+            port,
+            f"table=21, priority=120,tcp,metadata=0x1,nw_dst=10.0.9.9,tp_dst={port} actions=group:1",
+            *("ls_in_lb", f"ct.new && ip4.dst == 10.0.9.9 && tcp.dst == {port}", "ct_lb_mark(backends=10.0.1.11:80);"),
+            hint=port,
+        )
+    [culprit] = culprits(chassis.check(chassis.hit(flow(1, actions="hash(l4(0)),recirc(0x3)"), rule)))
+    listed = [table for table, columns in chassis.south.rows_sent + chassis.north.rows_sent if columns == ["_uuid"]]
+    assert (culprit["objects"][0]["name"], listed) == ("lb29", ["Logical_Flow", "Load_Balancer", "Load_Balancer"])
+
+
 def test_before_detrace_a_controller_actions_cookie_still_finds_its_rule(chassis):
     chassis.has_detrace = False
     chassis.logged_acl(cookie=0xE, acl=0xAC2, name="innocent")
