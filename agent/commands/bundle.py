@@ -73,6 +73,7 @@ def command(
 
 
 def _collect(config_path: Path | None, redact: bool, timeout: float, ask_firmware: bool) -> "Bundle":
+    from agent.options.ovn import access_of
     from agent.reports.bundle import with_report
     from offload_checks.bundle import gather, redaction
     from store.config.reader import SIZE_LIMIT
@@ -87,7 +88,8 @@ def _collect(config_path: Path | None, redact: bool, timeout: float, ask_firmwar
             raise
         # The errors quote the config, so a redacted bundle leaves them out.
         failures["config"] = "it has errors, which `inhw plan` lists" if redact else str(error)
-    bundle = gather.gather(_INTERVAL, timeout, [nic.device for nic in config.nics] if config else (), ask_firmware)
+    devices = [nic.device for nic in config.nics] if config else []
+    bundle = gather.gather(_INTERVAL, timeout, devices, ask_firmware, access_of(config))
     manifest = replace(bundle.manifest, failures=bundle.manifest.failures | failures)
     bundle = replace(bundle, manifest=manifest)
     if os.path.isfile(path):

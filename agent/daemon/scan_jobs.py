@@ -16,6 +16,7 @@ from agent.daemon.settings import Settings
 from agent.daemon.state import DoctorFinding, Expiring, Scans, SharedState, State, expiry
 from agent.daemon.timeline import Observation
 from agent.daemon.traffic import account_between_scans, add_traffic
+from agent.options.ovn import access_of
 from offload_checks.analysis.assessment import Report, assess
 from offload_checks.causes.table import CAUSES
 from offload_checks.collect.counters import read_counters
@@ -25,7 +26,6 @@ from offload_checks.model.components import versions_of
 from offload_checks.model.host import HostState
 from offload_checks.model.sample import Counters, Sample, Source
 from offload_checks.origins.tracer import PATIENCE, Tracer
-from ovs_flows.chassis import DISCOVER
 from ovs_flows.database import read_switch
 from ovs_flows.errors import OvsError
 from store.journal import former_names
@@ -98,13 +98,15 @@ class Scanner:
         self._pacer = Pacer(time.monotonic(), time.process_time())
         self._failures = Conditions(logger)
         self._fallbacks, self._culprits = FallbackLog(), CulpritLog()
-        self._tracer = Tracer(DISCOVER, PATIENCE)
+        self._tracer = Tracer(access_of(settings.config), PATIENCE)
 
     def __call__(self) -> float:
         began, cpu_before = time.monotonic(), time.thread_time()
         heap.return_free_memory()
         before, sample = self._previous, take_sample(self._previous, read_inventory=self._inventory.read)
         self._previous = sample
+        if (access := access_of(self._settings.config)) != self._tracer.access:
+            self._tracer = Tracer(access, PATIENCE)
         report = self._tracer.blamed(assess(before, sample))
         nics = (sample.host.inventory or Inventory()).addresses_of(self._shared.state.nics or (), former_names())
         examination = examine(before, self._tracer.surveyed(sample), nics)

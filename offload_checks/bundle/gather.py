@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from importlib.metadata import version
 from pathlib import Path
 
+from offload_checks.analysis.assessment import assess
 from offload_checks.bundle.contents import VERSION, Bundle, Manifest, Samples
 from offload_checks.bundle.members import DMESG, OVS_LOG
 from offload_checks.bundle.redaction import without_secrets
@@ -18,6 +19,8 @@ from offload_checks.collect.commands import Command, run_all
 from offload_checks.collect.sources.cards import firmware_queries, with_firmware, with_health
 from offload_checks.model.host import HostState
 from offload_checks.model.sample import Sample, Source
+from offload_checks.origins.tracer import Tracer
+from ovs_flows.chassis import DISCOVER, Access
 from store.journal import former_names
 from switchdev.model import Inventory
 
@@ -28,8 +31,10 @@ _SAMPLING_SECONDS = 180
 _SOURCES = ("inventory", "ovsdb", "datapath", "counters", "cpus", "tc", "datapath_flows", "kernel", "routes")
 
 
-def gather(interval: float, timeout: float, configured: Sequence[str], ask_firmware: bool = True) -> Bundle:
-    samples = _sample(interval, interval + max(_SAMPLING_SECONDS, timeout))
+def gather(
+    interval: float, timeout: float, configured: Sequence[str], ask_firmware: bool = True, access: Access = DISCOVER
+) -> Bundle:
+    samples = _with_origins(_sample(interval, interval + max(_SAMPLING_SECONDS, timeout)), access)
     failures = (samples.before.host.failures if samples.before else {}) | samples.after.host.failures
     texts = defaultdict(list)
     queries = firmware_queries(samples.after.host.inventory) if ask_firmware else {}
@@ -43,6 +48,12 @@ def gather(interval: float, timeout: float, configured: Sequence[str], ask_firmw
     nics = (samples.after.host.inventory or Inventory()).addresses_of(configured, former_names())
     manifest = Manifest(VERSION, version("inhw"), socket.gethostname(), False, nics, failures)
     return without_secrets(Bundle(manifest, samples, {name: "".join(parts) for name, parts in texts.items()}))
+
+
+def _with_origins(samples: Samples, access: Access) -> Samples:
+    """Whoever reads the bundle can ask neither OVS nor OVN."""
+    tracer = Tracer(access)
+    return Samples(samples.before, tracer.surveyed(tracer.blamed(assess(samples.before, samples.after)).sample))
 
 
 def _sample(interval: float, limit: float) -> Samples:

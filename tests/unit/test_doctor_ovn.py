@@ -8,6 +8,7 @@ import pytest
 from agent.console.exits import Exit
 from agent.reports.bundle import judge
 from agent.reports.doctor import examination_json, examination_lines, exit_status
+from offload_checks.bundle import gather
 from offload_checks.bundle.contents import Bundle, Manifest, Samples, encode, read
 from offload_checks.bundle.redaction import redact
 from offload_checks.doctor import examine
@@ -17,7 +18,7 @@ from ovs_flows.model import Bridge, Interface, Port
 from tests.unit import doctor_hosts as make
 from tests.unit.ovn_chassis import NET, Chassis
 from tests.unit.ovsdb_server import uuid
-from tests.unit.test_culprits import SETTINGS, provoke
+from tests.unit.test_culprits import SETTINGS, logged, provoke
 
 TO_VIP = "metadata=0x4,nw_dst=172.24.4.1"
 
@@ -156,3 +157,15 @@ def test_a_redacted_bundle_keeps_the_finding(chassis, setting):
     sample = host(chassis)
     bundle = redact(Bundle(Manifest(1, "0.2.0", "hv7"), Samples(make.earlier(sample), sample)), None, bytes(32))
     assert [each.id for each in judge(read(encode(bundle)))[1].findings] == [setting]
+
+
+def test_a_bundle_holds_the_culprits_and_the_settings(chassis, monkeypatch):
+    samples = chassis.samples(logged(chassis))
+    monkeypatch.setattr(gather, "take_samples", lambda _, **options: samples)
+    monkeypatch.setattr(gather, "with_health", lambda sample: sample)
+    monkeypatch.setattr(gather, "commands_for", lambda _: [])
+    stored = encode(gather.gather(1, 1, (), ask_firmware=False))
+    chassis.close()
+    report, examination = judge(read(stored))
+    assert [each.advice.subject for each in report.culprits] == ["`log` on ACL dns53 of switch net1"]
+    assert "ovn-acl-log" in [each.id for each in examination.findings]
