@@ -84,6 +84,11 @@ def _stages(subject: Subject) -> Iterator[Clue]:
             yield Clue("nic-action", f"{tracked} ct actions in one flow need {needed}", "likely")
         if tracked and any(map(shape.is_port, shape.tables[0])):
             yield Clue("mirror-limit", f"an output ahead of ct(...) needs {needed}, or newer firmware", "likely")
+    ahead = (
+        term.name for table in shape.tables[:-1] if table[-1].name == "ct" for term in table if shape.is_port(term)
+    )
+    for name in [name for name in ahead if subject.ports[name].kind == "tunnel"][:1]:
+        yield Clue("mirror-limit", f"an output to the tunnel {name} ahead of ct(...)", "likely")
     if "recirc" not in shape.names:
         return
     if shape.outputs and subject.kernel and subject.driver_may_predate(_MIRROR_AND_GOTO):
@@ -98,8 +103,10 @@ def _rewrite_for_both_sides(subject: Subject) -> Iterator[Clue]:
         return
     shape = subject.shape
     for table, actions in enumerate(shape.tables):
-        kinds = {subject.ports[term.name].kind for term in actions if shape.is_port(term)}
         names = [term.name for term in actions]
+        # The outputs ahead of a rewrite get a hardware rule of their own.
+        first = next((actions.index(each.term) for each in shape.rewrites if each.table == table), 0)
+        kinds = {subject.ports[term.name].kind for term in actions[first:] if shape.is_port(term)}
         retags = "pop_vlan" in names and "push_vlan" in names[names.index("pop_vlan") :]
         # The driver keeps conntrack's state, and its place among its tables, by rewriting registers.
         changes = retags or {"ct", "ct_clear"} & set(names) or any(each.table == table for each in shape.rewrites)

@@ -100,7 +100,9 @@ class Forecaster:
     def _foresee(self, flow: Flow, protocol: int | None, overruled: frozenset[Clue]) -> Forecast:
         in_tc = self._judge.subject(replace(flow, layer="tc"))
         in_ovs = dataclasses.replace(in_tc, layer="ovs")
-        by_ovs, _ = self._sifted(judge.tc_refusals(in_ovs, self._judge.survey), overruled)
+        # A dump can leave a mask in doubt, but a trace shows the true one.
+        refused = (clue._replace(rare=False) for clue in judge.tc_refusals(in_ovs, self._judge.survey))
+        by_ovs, _ = self._sifted(refused, overruled)
         by_nic, doubts = self._sifted(judge.nic_refusals(in_tc), overruled)
         if refusals := by_ovs + by_nic:
             layer: Layer = "ovs" if by_ovs or in_tc.policy == "skip_sw" else "tc"

@@ -64,14 +64,15 @@ class Survey:
 
 
 def surest_first(clues: Iterable[Clue]) -> list[Clue]:
-    return sorted(clues, key=lambda clue: clue.confidence != "certain")
+    return sorted(clues, key=lambda clue: (clue.confidence != "certain", clue.rare))
 
 
 def conclude(subject: Subject, clues: list[Clue]) -> Cause:
     """The first clue is the cause. The next few are named too, or fixing one would only reveal another."""
     if ordinary := expected(subject):
         clues = [ordinary, *(clue for clue in clues if clue.confidence != "unknown")]
-    evidence = list(dict.fromkeys(clue.evidence for clue in clues))[:_MOST_CLUES]
+    named = [clues[0], *(clue for clue in clues if not clue.rare)]
+    evidence = list(dict.fromkeys(clue.evidence for clue in named))[:_MOST_CLUES]
     return clues[0]._replace(evidence="; also ".join(evidence)).cause()
 
 

@@ -5,6 +5,7 @@ from itertools import dropwhile
 
 from offload_checks.causes.table import Clue
 from offload_checks.model.shape import (
+    ECHOED,
     GRE,
     ICMP,
     ICMPV6,
@@ -130,6 +131,8 @@ def _matches(shape: Shape) -> Iterator[Clue]:
     for tag in ("vlan", "cvlan"):
         if any(mask(fields.get(f"{tag}.{name}"), full) not in (0, full) for name, full in (("vid", 0xFFF), ("pcp", 7))):
             yield Clue("vlan-mask", shape.quote(tag))
+        elif fields.get(tag) == ECHOED:
+            yield Clue("vlan-mask", f"{tag}(...) has a mask that equals its value", "likely", rare=True)
         elif tag in fields:
             yield Clue("vlan-mask", f"{tag}() matches a tag, but neither its id nor its priority", "likely")
 
@@ -158,7 +161,7 @@ def _newly_refused(shape: Shape, version: Version | None, kernel: Version | None
     if version and "vxlan" in options and version[:2] == (3, 1):
         yield Clue("tunnel-option", "tunnel(vxlan(gbp(...))), which OVS 3.1 keeps out of tc")
     oam_refused = version and version >= strict and (version < (3, 5, 0) or (kernel and kernel < (6, 11, 0)))
-    if oam_refused and "oam" in shape.fields.get("tunnel.flags", ""):
+    if oam_refused and ("oam" in shape.fields.get("tunnel.flags", "") or shape.matches_every_tunnel_flag):
         yield Clue("tunnel-option", "a match on the tunnel's oam flag")
 
 

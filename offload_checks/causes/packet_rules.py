@@ -21,10 +21,11 @@ def refusals(subject: Subject) -> Iterator[Clue]:
     for key in sorted(shape.keys & {"icmp", "icmpv6"}):
         yield Clue("nic-match", f"{shape.quote(key)} needs the firmware's flex parser for ICMP", "likely", "icmp")
     over_udp = any(port.tunnel == "bareudp" for port in (subject.source, *(port for _, port in subject.targets)))
-    if "mpls" in shape.traits and not over_udp:
-        actions = sorted(name for name in shape.names if name.endswith("_mpls"))
-        evidence = f"{actions[0]}(...)" if actions else shape.quote("mpls")
-        yield Clue("mpls", evidence, "likely" if "tunnel" in shape.traits else "certain")
+    uses = [f"{name}(...)" for name in sorted(shape.names) if name.endswith("_mpls")]
+    uses += [shape.quote("mpls")] * ("mpls" in shape.keys)
+    uses += [str(rewrite.term) for rewrite in shape.rewrites if rewrite.header == "mpls"]
+    if uses and not over_udp:
+        yield Clue("mpls", uses[0], "likely" if "tunnel" in shape.traits else "certain")
     yield from _conntrack(subject)
 
 

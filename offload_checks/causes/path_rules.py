@@ -69,12 +69,17 @@ def outputs(subject: Subject) -> Iterator[Clue]:
             yield Clue("port-off-eswitch", f"output {port.name} is on another card than {nic.pci}", case="nic")
         elif nic and (apart := _apart(subject, nic, port.nic)):
             yield from _other_pf(source, nic, port, apart)
-        elif port.name == source.name and output.tunnel is None and source.kind != "internal":
+        elif port.name == source.name and (output.tunnel is None or port.nic) and source.kind != "internal":
             evidence = f"hairpin: output to {port.name[:32]}, which is also the in_port"
             refused = source.kind == "representor" and not subject.driver_may_predate(_VF_HAIRPIN_REFUSED)
             yield Clue("hairpin", evidence, _confidence(source) if refused else "likely", source.kind)
         elif port.kind == "uplink" and source.kind in ("tunnel", "uplink"):
             evidence = f"hairpin: {source.name[:32]} receives from the wire, and {port.name} is an uplink"
+            yield Clue("hairpin", evidence, "likely", "uplink")
+        elif port.kind == "tunnel" and source.kind == "uplink":
+            evidence = (
+                f"hairpin: {source.name[:32]} receives from the wire, and the tunnel {port.name} leads back to it"
+            )
             yield Clue("hairpin", evidence, "likely", "uplink")
 
 
@@ -92,16 +97,16 @@ def _other_pf(source: Port, nic: Nic, port: Port, confidence: Confidence) -> Ite
 def wrong_uplink(subject: Subject) -> Iterator[Clue]:
     """Every uplink is offered a tunnel's filter. It is in_hw if one takes it, whichever the packets arrive on."""
     nic, switch = subject.nic, subject.host.switch
-    if subject.source.kind != "tunnel" or nic is None:
+    if subject.source.kind != "tunnel" or nic is None or not any(port.nic for _, port in subject.targets):
         return
     for route in subject.host.routes.values():
         bridge = switch.bridge.get(route.device or "") if switch else None
-        for name in [port.name for port in bridge.ports] if bridge else [route.device]:
-            uplink = subject.ports[name]
-            if uplink.kind == "uplink" and _apart(subject, nic, uplink.nic):
-                evidence = f"{route.destination} is reached through {name}, and the output belongs to {nic.pci}"
-                yield Clue("other-uplink", evidence, "likely", "vf")
-                return
+        ports = map(subject.ports.__getitem__, [port.name for port in bridge.ports] if bridge else [route.device])
+        uplinks = [port for port in ports if port.kind == "uplink"]
+        if wrong := [uplink for uplink in uplinks if _apart(subject, nic, uplink.nic)]:
+            evidence = f"{route.destination} is reached through {wrong[0].name}, and the output belongs to {nic.pci}"
+            yield Clue("other-uplink", evidence, "likely", "vf", rare=wrong != uplinks)
+            return
 
 
 def duplicates(subject: Subject) -> Iterator[Clue]:
@@ -171,9 +176,10 @@ def decapsulation(subject: Subject) -> Iterator[Clue]:
     fields = subject.shape.fields
     # A flow of the OVS datapath shows these flags in every release; only a filter's count.
     flags = fields.get("tunnel.flags", "")
-    if subject.layer == "tc" and any(flag in flags for flag in ("df", "csum", "oam")):
-        # Before these releases a dump may show flags that the filter does not match.
-        matched = (subject.version or (0,)) >= _OVS_MATCHES_FLAGS and not subject.driver_may_predate(_TC_MATCHES_FLAGS)
+    # Before these releases a dump may show flags that the filter does not match.
+    matched = (subject.version or (0,)) >= _OVS_MATCHES_FLAGS and not subject.driver_may_predate(_TC_MATCHES_FLAGS)
+    shown = any(flag in flags for flag in ("df", "csum", "oam"))
+    if subject.layer == "tc" and (shown or (matched and subject.kernel and subject.shape.matches_every_tunnel_flag)):
         evidence = f"tunnel(flags({flags[:32]}))"
         yield Clue("tunnel-flags", evidence, "certain" if matched else "likely", rare=not matched)
     if "tunnel.vxlan" in fields:

@@ -15,6 +15,8 @@ _ADDRESS = re.compile(
     r"|(?<=_id=)|(?<=ip=)|(?<=ha=)|(?<=zone=)|(?<=vid=)|(?<=pid=))[0-9a-fx:.]+"
 )
 _ID = re.compile(r"0x(?:(?<=_id\(0x)|(?<=irc\(0x)|(?<=hash\(0x)|(?<=zone\(0x)|(?<=len=4,0x))[0-9a-f]+")
+_MASKED_TAG = re.compile(r"vlan\(vid=([0-9]{1,4})/0x([0-9a-f]{1,3}),pcp=([0-7])(?:/0x([0-7]))?\)")
+ECHOED = "echoed"
 CT_FLAGS = {"new": 1, "est": 2, "rel": 4, "rpl": 8, "inv": 0x10, "trk": 0x20, "snat": 0x40, "dnat": 0x80}
 _BARE_ACTIONS = frozenset({"drop", "ct", "ct_clear", "pop_vlan", "pop_eth", "pop_nsh"})
 _END_A_TABLE = frozenset({"ct", "meter"})
@@ -34,12 +36,21 @@ TC_ACTIONS = _BARE_ACTIONS - {"pop_eth", "pop_nsh"} | frozenset(
 
 @lru_cache(1024)  # many flows share their actions, and those without addresses their match too
 def skeleton(text: str) -> str:
+    text = _MASKED_TAG.sub(_unless_echoed, text) if "vlan(vid=" in text else text
     return _ID.sub("...", _ADDRESS.sub("=...", text))
+
+
+def _unless_echoed(tag: re.Match[str]) -> str:
+    """Where OVS matches nothing of a tag, the kernel's datapath shows the tag's own bits as its mask."""
+    vid, pcp = int(tag[1]), int(tag[3])
+    return f"vlan({ECHOED})" if (vid or pcp) and (vid, pcp) == (int(tag[2], 16), int(tag[4] or "7", 16)) else tag[0]
 
 
 def _fields(term: Term) -> dict[str, str]:
     """`ipv4(proto=6)` gives `ipv4.proto`; `skb_mark(7)` gives `skb_mark`. Wildcards are left out."""
     text = term.arguments or ""
+    if text.startswith("(bad key length 0"):  # how OVS prints an MPLS filter that matches no label
+        return {}
     if "=" not in text:
         return {} if is_wildcard(text) else {term.name: text}
     return {f"{term.name}.{name}": value for name, value in terms(text) if value and not is_wildcard(value)}
@@ -209,6 +220,11 @@ class Shape:
     @property
     def decap(self) -> bool:
         return "tunnel" in self.keys
+
+    @property
+    def matches_every_tunnel_flag(self) -> bool:
+        """OVS then prints only those that are set, without signs."""
+        return self.fields.get("tunnel.flags", "")[:1].isalpha()
 
     @property
     def encap(self) -> bool:

@@ -1,5 +1,6 @@
 """Each cause, from the flow or the host that shows it; and what must never be blamed."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -7,13 +8,14 @@ import pytest
 from offload_checks.analysis.summary import groups, has_finding
 from offload_checks.causes import manual
 from offload_checks.causes.diagnosis import diagnose
+from offload_checks.causes.forecast import Forecaster
 from offload_checks.causes.host_rules import flow_limit
 from offload_checks.causes.messages import recognise
 from offload_checks.causes.table import CAUSES
 from offload_checks.collect.sources.conntrack import count_connections, parse_entry
 from offload_checks.model.flows import Flow
 from offload_checks.model.host import Connections, Conntrack, Upcalls
-from switchdev.model import Eswitch, Vf
+from switchdev.model import Eswitch, Route, Vf
 from tests.unit import doctor_hosts as hosts
 
 IP = "eth_type(0x0800),ipv4(frag=no)"
@@ -122,6 +124,9 @@ FROM_TEXT = [
     (tc("tap1a2b"), "port-off-eswitch", "tap1a2b"),
     (tc(in_port="vnet0"), "port-off-eswitch", "input vnet0"),
     (tc("pf0vf0"), "hairpin", "pf0vf0"),
+    (tc("set(mpls(label=4)),2", "eth_type(0x8847)"), "mpls", "set(mpls"),
+    (tc("2,2", "eth_type(0x8847),mpls((bad key length 0)"), "duplicate-output", "2"),
+    (ovs(match=f"eth_type(0x8100),vlan(vid=6/0x6,pcp=0/0x0),encap({IP})"), "vlan-mask", "equals its value"),
     (tc("pf0vf1,pf0vf1"), "duplicate-output", "pf0vf1"),
     (tc("ingress(mgmt)"), "internal-port", "mgmt"),
     (tc("br0,pf0vf1", f"eth(dst=52:54:00:00:00:01),{IP}"), "unicast-flood", "br0"),
@@ -198,6 +203,9 @@ FROM_HOST = [
     (ovs("pop_vlan,2"), hosts.kernel(HEALTHY, tc_modules=("act_ct",)), "kernel-module", "act_vlan, which did not"),
     (ovs("meter(1),2"), HEALTHY, "meter", "no police action"),
     (tc("ct_clear,2"), hosts.kernel(HEALTHY, options={"MLX5_CLS_ACT": "y"}), "ct-unavailable", "ct_clear"),
+    (tc(f"{VXLAN},ct(zone=1),recirc(0x1)"), HEALTHY, "mirror-limit", "the tunnel"),
+    (tc(VXLAN, in_port="p0"), HEALTHY, "hairpin", "the tunnel"),
+    (tc(f"{VXLAN},pf0vf0"), HEALTHY, "hairpin", "pf0vf0"),
     (tc("set(udp(dst=9)),p0,pf0vf1"), HEALTHY, "mirror-limit", "both"),
     (leaking("ct,2", proto(6)), connections(tcp=Connections(9, 4, 0, 5)), "ct-handshake", "5 tcp"),
     (tc("br-acme"), HEALTHY, "internal-port", "br-acme"),
@@ -379,6 +387,32 @@ def test_a_cause_is_certain_only_by_what_was_seen(flow, seen, unseen):
 def test_unreplied_connections_in_the_nic_are_counted_apart():
     lines = [f"ipv4 2 udp 17 src=a {marks} zone=1" for marks in ("[UNREPLIED] [HW_OFFLOAD]", "[UNREPLIED]", "")]
     assert count_connections(map(parse_entry, lines)) == {"udp": Connections(3, 1, 2, 3, 1)}
+
+
+def test_the_kernels_echo_of_a_tag_is_not_named_beside_a_real_cause():
+    found = cause(ovs("trunc(64),pf0vf1", f"eth_type(0x8100),vlan(vid=5/0x5,pcp=3/0x3),encap({IP})"))
+    assert (found.id, found.evidence) == ("unsupported-action", "trunc(...)")
+
+
+def test_an_output_ahead_of_a_rewrite_does_not_count_as_changed():
+    assert cause(tc("pf0vf1,set(udp(dst=9)),p0"), HEALTHY).id == "unknown"
+
+
+@pytest.mark.parametrize(("uplinks", "foreseen"), [(["p1"], True), (["p1", "p0"], False)])
+def test_a_tunnel_is_bound_to_arrive_on_the_wrong_uplink_only_if_its_bridge_has_no_right_one(uplinks, foreseen):
+    first, second = HEALTHY.host.inventory.nics
+    inventory = replace(HEALTHY.host.inventory, nics=(first, replace(second, eswitch=first.eswitch)))
+    switch = replace(HEALTHY.host.switch, bridges=(hosts.Bridge("br-ex", tuple(map(hosts.port, uplinks))),))
+    sample = hosts.host(HEALTHY, inventory=inventory, switch=switch, routes={hosts.PEER: Route(hosts.PEER, "br-ex")})
+    flow = leaking("pf0vf0", DECAP, in_port="vxlan_sys_4789")
+    assert cause(flow, sample).id == "other-uplink"
+    assert Forecaster(sample.host).pipeline([flow], None)[0].on_cpu == foreseen
+
+
+def test_tunnel_flags_without_signs_are_all_matched():
+    exact = DECAP.replace("+key", "key")
+    assert cause(ovs("pf0vf0", exact, in_port="vxlan_sys_4789"), OLD_KERNEL).id == "tunnel-option"
+    assert cause(tc("pf0vf0", exact, in_port="vxlan_sys_4789"), HEALTHY).id == "tunnel-flags"
 
 
 def test_a_flow_without_a_marker_gets_only_a_cause_that_always_holds():
