@@ -18,7 +18,8 @@ from pathlib import Path
 TRACE = Path("/sys/kernel/tracing/instances/causes-bench")
 LOG = "/var/log/openvswitch/ovs-vswitchd.log"
 MODULES = re.compile(r"^(dpif|dpif_netlink|dpif_offload\w*|netdev_offload_tc|tc) ", re.M)
-PUT = re.compile(r"(?<!to )put\[create\] ufid:(\S+) (.*)")
+PUT = re.compile(r"(?<!to )put\[create\] ufid:(\S+) (.*recirc_id.*)")
+CHAIN = re.compile(r"recirc_id\((\w+)")
 SAID = re.compile(r"\|(?:dpif_netlink|dpif_offload_tc\w*|netdev_offload_tc|tc)\(handler\d+\)\|\w+\|(.*)")
 CHATTER = re.compile(r"tunnel: id|vlan_(?:id|prio)\[|added flow|put\[create\]")
 EXTACK = re.compile(r"handler\d+-\d+ .*netlink_extack: msg=(.*)")
@@ -60,18 +61,23 @@ class Lines:
 def probe(log, trace, address, device, frame):
     log.new(), trace.new()
     send(device, frame)
-    ufids, text, wanted = [], "", 1
+    ufids, text, awaited = [], "", {"0"}
     deadline = time.monotonic() + FIRST_STAGE
-    while len(ufids) < wanted and time.monotonic() < deadline:
+    while awaited and time.monotonic() < deadline:
         time.sleep(0.004)
         text += (lines := log.new()) + "\n"
         for ufid, flow in PUT.findall(lines):
-            if f"eth(src={address}," in flow if "recirc_id(0)" in flow else ufids:
+            chain = CHAIN.search(flow)[1]
+            if chain in awaited and (chain != "0" or f"eth(src={address}," in flow):
                 ufids.append(ufid)
-                wanted += len(set(re.findall(r"recirc\(\w+\)", flow)))
+                awaited = awaited - {chain} | set(re.findall(r"recirc\((\w+)\)", flow))
                 deadline = time.monotonic() + LATER_STAGE
     said = [line for line in SAID.findall(text) if not CHATTER.search(line)] + EXTACK.findall(trace.new())
-    return {"ufids": ufids, "said": list(dict.fromkeys(said))}
+    return {
+        "ufids": ufids,
+        "said": list(dict.fromkeys(said)),
+        "rejected": bool(awaited) and "failed to put[create]" in text,
+    }
 
 
 def main():

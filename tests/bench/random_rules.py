@@ -108,7 +108,7 @@ _OUTPUTS = {
     "output:geneve6082": 1,
     "set_field:7->tun_gbp_id,output:gbp": 1,
     "set_field:0x1234->tun_metadata0,output:geneve": 1,
-    "bundle(eth_src,0,hrw,ofport,members:pf0vf1,pf0vf2)": 1,
+    "bundle(nw_src,0,hrw,ofport,members:pf0vf1,pf0vf2)": 1,
 }
 # By a trait of the packet. An action that OpenFlow allows only once, or only last, is in _LAST.
 _MATCHES = {
@@ -221,6 +221,9 @@ _TAGS = {
     "any-tag": ((0x8100,), "vlan_tci=0x1000/0x1000", 1),
     "some-tags": ((0x8100,), "vlan_tci=0x1000/0x1f00", 1),
 }
+_PLAINER = {"first-fragment": "udp", "later-fragment": "udp", "fragment6": "udp6", "p1": "p0"}
+_PLAINER |= dict.fromkeys(("qinq", "any-tag", "some-tags"), "802.1q")
+_PLAINER |= dict.fromkeys(("pf1vf0", "veth0", "int0"), "pf0vf0")
 _DESTINATIONS = {"unicast": ("02:00:00:00:00:02", 40), "multicast": ("33:33:00:00:00:01", 1)}
 
 
@@ -303,6 +306,18 @@ class Rule:
 
     def reductions(self, size):
         """The rules that keep only so many of this one's parts, and otherwise forward to a VF."""
+        yield from self._reductions(size)
+        # The packet, its port or a meter inside a part may be an obstacle too, and be named first.
+        plain = replace(
+            self, **{key: _PLAINER.get(each := getattr(self, key), each) for key in ("source", "kind", "tags")}
+        )
+        plain = replace(
+            plain, parts=tuple(replace(part, text=part.text.replace("({meter},", "(")) for part in self.parts)
+        )
+        if size and plain != self:
+            yield from plain._reductions(size)
+
+    def _reductions(self, size):
         jump = [part for part in self.parts if part.role == "jump"]
         for chosen in itertools.combinations(self.parts, size):
             stage = max((part.stage + (part.role == "jump") for part in chosen), default=0)

@@ -53,7 +53,9 @@ PROOFS = (
     Proof("vlan-mask", alone="any-tag|some-tags|qinq"),
     Proof("tunnel-option", said="unsupported tunnel key attribute"),
     Proof("tunnel-option", "oam", "unknown attribute", rule="tun_flags"),
-    Proof("tunnel-mirror-recirc", said="failed to offload flow: Operation not supported", rule=f"from {_TUNNEL}"),
+    Proof(
+        "tunnel-mirror-recirc", said="offload flow: (Operation not supported|Unknown error -95)", rule=f"from {_TUNNEL}"
+    ),
     Proof("recirc-unsupported", said="recirc_id sharing not supported"),
     Proof("kernel-module", said="Failed to load TC action module|TC classifier not found"),
     Proof("kernel-module", "act_ct", alone="ct[(_]"),
@@ -68,6 +70,7 @@ PROOFS = (
         "other-uplink", said=f"{_OTHER_SWITCH}|devices are (both|not the same) uplink", rule="p1|pf1vf0|flood|normal"
     ),
     Proof("hairpin", said="from a VF to itself|devices are both uplink"),
+    Proof("hairpin", "tunnel", alone="from p[01].*output:(vxlan|geneve|gre|gbp|inherit|silent|unrouted)"),
     Proof("duplicate-output", said="can't duplicate"),
     Proof("duplicate-output", "_sys", _OTHER_SWITCH),
     Proof("gre-checksum", alone="grecsum"),
@@ -97,6 +100,7 @@ PROOFS = (
     Proof("nic-action", "last action", "forward/drop"),
     Proof("nic-action", "gbp", alone="tun_gbp_id"),
     Proof("mirror-limit", "both", rule="output:p[01]|in_port"),
+    Proof("mirror-limit", "the tunnel", "mirred device not found"),
     Proof("ct-state", said=r"ct_state \+(rel|inv)"),
     Proof("ct-state-new", said=r"ct_state \+new"),
     Proof("ct-unavailable", said="ct offload isn't enabled|offload of ct"),
@@ -109,6 +113,7 @@ PROOFS = (
     Proof("ct-handshake", rule=f"(tcp6?|udp6?): .*{_TRACKED}", in_hardware=True),
     Proof("ct-one-way-udp", rule=f"udp(6|-answer)?: .*{_TRACKED}", in_hardware=True),
     Proof("ct-entry-missing", rule=_TRACKED, in_hardware=True),
+    Proof("host-traffic", rule="from p[01].*local"),
     Proof("arp", rule="arp:"),
     Proof("neighbour-discovery", rule="nd:"),
     Proof("flood", rule="multicast"),
