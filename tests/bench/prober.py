@@ -73,11 +73,7 @@ def probe(log, trace, address, device, frame):
                 awaited = awaited - {chain} | set(re.findall(r"recirc\((\w+)\)", flow))
                 deadline = time.monotonic() + LATER_STAGE
     said = [line for line in SAID.findall(text) if not CHATTER.search(line)] + EXTACK.findall(trace.new())
-    return {
-        "ufids": ufids,
-        "said": list(dict.fromkeys(said)),
-        "rejected": bool(awaited) and "failed to put[create]" in text,
-    }
+    return {"ufids": ufids, "said": list(dict.fromkeys(said))}
 
 
 def main():
