@@ -49,7 +49,7 @@ def _unless_echoed(tag: re.Match[str]) -> str:
 def _fields(term: Term) -> dict[str, str]:
     """`ipv4(proto=6)` gives `ipv4.proto`; `skb_mark(7)` gives `skb_mark`. Wildcards are left out."""
     text = term.arguments or ""
-    if text.startswith("(bad key length 0"):  # how OVS prints an MPLS filter that matches no label
+    if term.name == "mpls" and text.startswith("("):  # OVS prints "(bad key length 0)" where no label is matched
         return {}
     if "=" not in text:
         return {} if is_wildcard(text) else {term.name: text}
