@@ -52,7 +52,8 @@ def command(
 
     if floor and not interval:
         raise click.UsageError("--floor is a rate, and --interval 0 gives none. Leave out one of them.")
-    policy, access = chosen_policy(config_path, floor), access_of(usable_config(config_path))
+    config = usable_config(config_path)
+    policy, access = chosen_policy(config, floor), access_of(config)
     require_root("check")
     report = watch(interval, trace, aggregate=not show_all, policy=policy, access=access, selection=selection)
     if as_json:

@@ -8,7 +8,7 @@ import click
 from agent.console.exits import Exit, Failure, require_root
 from agent.console.terminal import show_either
 from agent.options.policy import chosen_policy
-from agent.options.shared import config_option, json_option, number_option
+from agent.options.shared import config_option, json_option, number_option, usable_config
 
 _PROTOCOLS = click.Choice([f"OpenFlow1{minor}" for minor in range(6)], case_sensitive=False)
 _DUMP_HEADING = re.compile(r"(?:NXST|OFPST)_FLOW reply.*")
@@ -83,7 +83,7 @@ def command(
         raise click.UsageError("Give --packet FLOW, --rules FILE or both.")
     if states and not packets:
         raise click.UsageError("--ct-next is about a packet. Give --packet too.")
-    policy = chosen_policy(config_path, None)
+    policy = chosen_policy(usable_config(config_path), None)
     try:
         rules = None if rules_path is None else _read_rules(rules_path)
         question = Question(bridge, packets, list(map(read_state, states)), rules, protocol, flows)

@@ -51,7 +51,8 @@ def command(
     from agent.reports.top import screen
     from offload_checks.origins.tracer import PATIENCE, Tracer
 
-    policy, access = chosen_policy(config_path, floor), access_of(usable_config(config_path))
+    config = usable_config(config_path)
+    policy, access = chosen_policy(config, floor), access_of(config)
     require_root("top")
     reports = _reports(policy, Tracer(access, None if count else PATIENCE), selection)
     report = next(reports)

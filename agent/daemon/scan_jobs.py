@@ -17,6 +17,7 @@ from agent.daemon.state import DoctorFinding, Expiring, Scans, SharedState, Stat
 from agent.daemon.timeline import Observation
 from agent.daemon.traffic import account_between_scans, add_traffic
 from agent.options.ovn import access_of
+from offload_checks.analysis.acceptance import Policy
 from offload_checks.analysis.assessment import Report, assess
 from offload_checks.causes.table import CAUSES
 from offload_checks.collect.counters import read_counters
@@ -107,7 +108,7 @@ class Scanner:
         self._previous = sample
         if (access := access_of(self._settings.config)) != self._tracer.access:
             self._tracer = Tracer(access, PATIENCE)
-        report = self._tracer.blamed(assess(before, sample))
+        report = self._tracer.blamed(assess(before, sample, Policy.of(self._settings.config)))
         nics = (sample.host.inventory or Inventory()).addresses_of(self._shared.state.nics or (), former_names())
         examination = examine(before, self._tracer.surveyed(sample), nics)
         findings = tuple(DoctorFinding(each.id, each.severity, each.subject) for each in examination.findings)

@@ -1,14 +1,15 @@
 """What a command takes for a finding: the config's accepted causes and floor, and `--floor`."""
 
-from pathlib import Path
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import click
 
-from agent.options.shared import Number, required_config
+from agent.options.shared import Number
 
 if TYPE_CHECKING:
     from offload_checks.analysis.acceptance import Policy
+    from store.config import Config
 
 floor_option = click.option(
     "--floor",
@@ -18,9 +19,8 @@ floor_option = click.option(
 )
 
 
-def chosen_policy(config_path: Path | None, floor: float | None) -> "Policy":
+def chosen_policy(config: "Config | None", floor: float | None) -> "Policy":
     from offload_checks.analysis.acceptance import Policy
 
-    if config_path:
-        required_config(config_path)
-    return Policy(floor=floor or 0)
+    policy = Policy.of(config)
+    return policy if floor is None else replace(policy, floor=floor)

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -38,7 +38,14 @@ def number_option(
 def required_config(path: Path | None) -> "Config":
     from store.config import load
 
-    return load(path or DEFAULT_CONFIG)
+    return load(path or DEFAULT_CONFIG, _unknown_causes)
+
+
+def _unknown_causes(config: "Config") -> Iterator[tuple[str, str]]:
+    if config.accepted:  # most configs don't, and need not load the causes
+        from offload_checks.analysis.acceptance import unknown_causes
+
+        yield from unknown_causes(config)
 
 
 def optional_config(path: Path | None) -> "Config | None":

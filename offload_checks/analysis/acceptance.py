@@ -1,19 +1,29 @@
 """What the operator has chosen not to be told about: the causes that the config accepts, and those below a floor."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from functools import cache
 
 from msgspec import structs
 
-from offload_checks.analysis.accounting import UNATTRIBUTED, PortTraffic
+from offload_checks.analysis.accounting import CARRIED_BY_UPLINKS, UNATTRIBUTED, PortTraffic
 from offload_checks.analysis.recirculation import Pipelines, software_packets, software_rate
+from offload_checks.causes.table import CAUSES
+from offload_checks.doctor.table import CHECKS
 from offload_checks.model.flows import Cause, Verdict
+from offload_checks.model.sample import PortCounters
+from store.config import Config
 from store.config.findings import AcceptConfig
+from store.config.rules import Problem
+from store.config.values import suggest
 
 # Stages are counted one after another, so one that only passes packets on can seem to add a few.
 _NOISE = 0.1
+# Findings whose packets or flows count under a cause of another name.
+_ALIASES = {"unattributed-software": UNATTRIBUTED, "orphaned-filters": "orphaned-filter"}
+_LOSSES = ("slow-path-drops", "unaccounted", "unaccounted-traffic")
 
 
 class Waived(Cause, frozen=True, gc=False):
@@ -27,11 +37,18 @@ class Policy:
     accepted: tuple[AcceptConfig, ...] = ()
     floor: float = 0  # packets a second, for each cause on the whole host
 
-    def reason(self, cause: str, port: str | None) -> str | None:
-        """Why the config accepts a cause for the packets that enter at a port, if it does."""
+    @classmethod
+    def of(cls, config: Config | None) -> "Policy":
+        if config is None:
+            return cls()
+        accepted = (replace(each, cause=_ALIASES.get(each.cause, each.cause)) for each in config.accepted)
+        return cls(tuple(accepted), config.check.floor)
+
+    def reason(self, cause: str, *ports: str) -> str | None:
+        """Why the config accepts a cause for packets that enter at one of these ports, if it does."""
         for entry in self.accepted:
             patterns = ("*",) if entry.ports is None else entry.ports
-            if entry.cause == cause and any(fnmatchcase(port or "", each) for each in patterns):
+            if entry.cause == cause and any(fnmatchcase(port, each) for port in ports for each in patterns):
                 return entry.reason
         return None
 
@@ -39,7 +56,22 @@ class Policy:
 STRICT = Policy()
 
 
-def waive_flows(verdicts: list[Verdict], policy: Policy, rates: bool) -> list[Verdict]:
+def unknown_causes(config: Config) -> Iterator[Problem]:
+    """A mistyped id would accept nothing, and say nothing of it."""
+    errors = {check.id for check in CHECKS if check.severity == "error"}
+    known = {*CAUSES, UNATTRIBUTED, *errors, *_ALIASES}
+    for index, cause in enumerate(each.cause for each in config.accepted):
+        where = f"accept[{index}].cause"
+        if cause in _LOSSES:
+            yield where, f"{cause!r} means that packets are lost, which can't be accepted. Remove this [[accept]]."
+        elif cause is not None and cause not in known:  # None has failed the reader's check
+            hint = suggest(cause, known, "Use the id that it prints, or the alert's cause label.")
+            yield where, f"`inhw check` reports nothing as {cause!r}. {hint}"
+
+
+def waive_flows(
+    verdicts: list[Verdict], policy: Policy, ports: Mapping[str, PortCounters], rates: bool
+) -> list[Verdict]:
     """Without `rates` there is nothing to hold against the floor."""
     if policy == STRICT:
         return verdicts
@@ -48,8 +80,16 @@ def waive_flows(verdicts: list[Verdict], policy: Policy, rates: bool) -> list[Ve
     faults = {at: each.cause for at, each in enumerate(verdicts) if each.cause and not each.cause.expected}
     waived: dict[int, str | None] = {}
     load: defaultdict[str, float] = defaultdict(float)
+    uplinks = [name for name, port in ports.items() if port.role == "uplink"]
+
+    @cache
+    def accepted(cause: str, port: str) -> str | None:
+        # Metrics and alerts name the uplink for the packets of a tunnel or a bond.
+        carried = port in ports and ports[port].role in CARRIED_BY_UPLINKS
+        return policy.reason(cause, port, *(uplinks if carried else ()))
+
     for index, cause in faults.items():
-        if (reason := policy.reason(cause.id, verdicts[index].flow.in_port)) is not None:
+        if (reason := accepted(cause.id, verdicts[index].flow.in_port or "")) is not None:
             waived[index] = reason
         else:
             load[cause.id] += own[index] or 0

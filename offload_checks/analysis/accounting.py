@@ -19,7 +19,7 @@ UNATTRIBUTED = "unattributed"  # stands for a cause where no flow that was seen 
 HOST_TRAFFIC = "host-traffic"
 # An uplink's slow path includes the host's own traffic, and so does an internal port.
 HOST_ROLES = ("representor", "software")
-_CARRIED_BY_UPLINKS = ("tunnel", "stacked")
+CARRIED_BY_UPLINKS = ("tunnel", "stacked")
 _MOST_TOLERANCE = 0.25
 
 
@@ -124,7 +124,7 @@ def account(before: Counters | None, after: Counters, tallies: Mapping[str, Flow
     seconds = 1.0 if before is None else after.clock - before.clock
     seen = _tallies_by_port(growth, tallies, seconds)
     ports = {
-        name: _with_totals(port, seen[name]) for name, port in growth.items() if port.role not in _CARRIED_BY_UPLINKS
+        name: _with_totals(port, seen[name]) for name, port in growth.items() if port.role not in CARRIED_BY_UPLINKS
     }
     hardware = {name: _confirmed_by_flows(port, seen[name]) for name, port in ports.items()}
     _add_deliveries(ports, hardware)
@@ -209,7 +209,7 @@ def _tallies_by_port(
     carried = FlowTally()
     for name, port in growth.items():
         if name in tallies:
-            (carried if port.role in _CARRIED_BY_UPLINKS else seen[name]).add(tallies[name], seconds, seconds)
+            (carried if port.role in CARRIED_BY_UPLINKS else seen[name]).add(tallies[name], seconds, seconds)
     tunnels = (name for name, port in growth.items() if port.role == "tunnel" and name in tallies)
     tunnelled = sum(sum(tallies[name].first_chain.values()) for name in tunnels) * seconds
     uplinks = {name: port for name, port in growth.items() if port.role == "uplink"}

@@ -85,7 +85,7 @@ def assess(before: Sample | None, after: Sample, policy: Policy = STRICT) -> Rep
     unsettled = [index for index in born if _has_unrated_packets(flows[index])]
     census = before.census if before else None
     verdicts, connection_rate = excuse_connections(verdicts, census, after.census, seconds, unsettled)
-    verdicts = waive_flows(verdicts, policy, rates=before is not None)
+    verdicts = waive_flows(verdicts, policy, after.counters.ports, rates=before is not None)
     tallies = tally_flows(verdicts, rates=before is not None)
     ports = waive_unattributed(account(before.counters if before else None, after.counters, tallies), policy, seconds)
     findings = examine(before, after, checks=_HOST_CHECKS).findings

@@ -74,6 +74,7 @@ class Oracle:
 
     def __init__(self, sample: Sample, policy: Policy) -> None:
         self._policy, self._routes = policy, dict(sample.host.routes)
+        self._ports = sample.counters.ports
         self._forecaster = Forecaster(replace(sample.host, routes=self._routes), sample.flows)
         self._committed = {zone for flow in sample.flows if flow.is_read for zone in tracking(flow).commits}
 
@@ -86,7 +87,7 @@ class Oracle:
             at = next((at for at, flow in enumerate(flows) if zones[0] in tracking(flow).zones), 0)
             stuck = Verdict(forecasts[at].verdict.flow, uncommitted(zones[0]).cause())
             forecasts[at] = forecasts[at]._replace(verdict=stuck)
-        verdicts = waive_flows([each.verdict for each in forecasts], self._policy, rates=False)
+        verdicts = waive_flows([each.verdict for each in forecasts], self._policy, self._ports, rates=False)
         return Outcome(steps, [each._replace(verdict=kept) for each, kept in zip(forecasts, verdicts, strict=True)])
 
     def _never_committed(self, first: Sequence[Step]) -> list[int]:

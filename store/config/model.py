@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Annotated, Any
 
 from store.config import function_names, values
+from store.config.findings import AcceptConfig, CheckConfig
 from store.config.history import HistoryConfig
 from store.config.ovn import OvnConfig
 
@@ -157,6 +158,8 @@ class Config:
     ovs: OvsConfig = OvsConfig()
     metrics: MetricsConfig = MetricsConfig()
     ovn: OvnConfig = field(default_factory=OvnConfig, compare=False)  # it asks nothing of the host
+    accepted: tuple[AcceptConfig, ...] = field(default=(), compare=False, metadata={"key": "accept"})  # nor do these
+    check: CheckConfig = field(default=CheckConfig(), compare=False)
     history: HistoryConfig = field(default_factory=HistoryConfig, compare=False)  # nor does this
     source: str = field(default="config", compare=False, metadata={"key": None})  # the file's name, for messages
 

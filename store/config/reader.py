@@ -7,6 +7,7 @@ import dataclasses
 import json
 import tomllib
 import types
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Annotated, Any, Union, get_args, get_origin
 
@@ -15,6 +16,8 @@ import msgspec
 from store.config import rules, values
 from store.config.model import Config
 from store.errors import ConfigError
+
+Rules = Callable[[Config], Iterable[rules.Problem]]
 
 SIZE_LIMIT = 1 << 20
 WANTED = {
@@ -28,7 +31,7 @@ WANTED = {
 LOOKALIKES = "\u00a0\u2018\u2019\u201c\u201d"
 
 
-def load(path: Path) -> Config:
+def load(path: Path, more_rules: Rules | None = None) -> Config:
     try:
         with path.open("rb") as file:
             data = file.read(SIZE_LIMIT + 1)
@@ -43,10 +46,11 @@ def load(path: Path) -> Config:
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise ConfigError([f"{path}: line {line} is not UTF-8 text. Save the file as UTF-8."]) from None
-    return parse(text, str(path))
+    return parse(text, str(path), more_rules)
 
 
-def parse(text: str, source: str = "config") -> Config:
+def parse(text: str, source: str = "config", more_rules: Rules | None = None) -> Config:
+    """`more_rules` checks what only a higher layer knows."""
     try:
         document = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
@@ -60,7 +64,8 @@ def parse(text: str, source: str = "config") -> Config:
     config: Config = _table(Config, document, "", problems)
     # A value that failed is None by now. What the rules say of it would only repeat its own error.
     failed = {where for where, _ in problems}
-    problems += [problem for problem in rules.check(config) if problem[0] not in failed]
+    found = (*rules.check(config), *(more_rules(config) if more_rules else ()))
+    problems += [problem for problem in found if problem[0] not in failed]
     if problems:
         raise ConfigError([f"{source}: {where}: {text}" for where, text in problems])
     return dataclasses.replace(config, source=source)

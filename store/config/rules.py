@@ -25,6 +25,9 @@ def check(config: Config) -> Iterator[Problem]:
         yield from endpoint_problems(f"bond[{index}]", bond)
     for index, tunnel in enumerate(config.tunnels):
         yield from _tunnel(f"tunnel[{index}]", tunnel)
+    for index, entry in enumerate(config.accepted):
+        if entry.ports == ():
+            yield f"accept[{index}].ports", "it is empty. List the ports, or leave the key out for all of them."
     if bool(config.metrics.tls_cert) != bool(config.metrics.tls_key):
         missing = "tls_key" if config.metrics.tls_cert else "tls_cert"
         yield f"metrics.{missing}", "missing. TLS needs both tls_cert and tls_key."
