@@ -51,7 +51,7 @@ def _start_timer() -> None:
         "--description=inhw: roll back a change unless it is confirmed",
         *(f"--property={each}" for each in PROPERTIES),
         *(f"--setenv={name}={value}" for name, value in environment.items()),
-        *(sys.executable, "-P", "-m", TIMER, str(os.getpid())),
+        *(sys.executable, "-m", TIMER, str(os.getpid())),
     ]
     try:
         done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=False)

@@ -19,7 +19,7 @@ from store import history
 MIB = 1 << 20
 RESERVE = 100 * MIB  # of the disk, for the journal, the leases and everybody else
 LONGEST_SECONDS = 600
-COMMAND = (sys.executable, "-P", "-m", "agent", "bundle", "--no-firmware")
+COMMAND = (sys.executable, "-m", "agent", "bundle", "--no-firmware")
 _NICENESS = 10
 _NAME = re.compile(r"fallback-[0-9]{8}-[0-9]{6}\.tar\.gz")
 _UNFINISHED = re.compile(rf"\.(?:{_NAME.pattern}|history\.json)\.\w+")
@@ -55,7 +55,7 @@ class Recording:
         self.name, self._room = name, room
         self._deadline = time.monotonic() + LONGEST_SECONDS
         self._errors = os.fdopen(os.memfd_create("errors"), "w+", errors="replace")  # a pipe could fill
-        options = [f"--output={history.DIRECTORY / name}", *([f"--config={config}"] if config else [])]
+        options = [f"--output={history.DIRECTORY / name}", *([f"--config={config.absolute()}"] if config else [])]
         # A package's launcher adds to sys.path. COLUMNS would wrap the messages.
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), "COLUMNS": "0"}
         environment.pop("NOTIFY_SOCKET", None)
@@ -66,6 +66,7 @@ class Recording:
                 stdout=subprocess.DEVNULL,
                 stderr=self._errors,
                 env=environment,
+                cwd="/",  # since -m puts it on the path of modules
             )
         except OSError:
             self._errors.close()
