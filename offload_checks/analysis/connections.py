@@ -35,6 +35,7 @@ _GUESSES = frozenset(
         "ct-entry-missing",
         "ct-one-way-udp",
         "ct-protocol",
+        "ct-zone-twice",
         "earlier-stage",
         "tunnel-neighbour",
         "unknown",

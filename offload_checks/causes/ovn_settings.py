@@ -126,8 +126,8 @@ SETTINGS = {
     ),
     "ovn-snat-twice": Setting(
         "SNAT without `ct-commit-all` on {}",
-        "Replies pass the SNAT zone a second time, already translated, and a NIC that looks again finds no entry.",
-        f"If replies stay on the CPU, set it, from OVN 25.03: {{command}}. {_COMMIT_ALL_RISK} On an older OVN, "
+        "Each packet passes the SNAT zone twice, and for one of the two lookups the NIC has no entry.",
+        f"From OVN 25.03, set it: {{command}}. {_COMMIT_ALL_RISK} On an older OVN, "
         "use_common_zone=true in NB_Global's options does the same, but breaks a router that also has a load balancer.",
         _COMMIT_ALL,
         lookup=_BY_DATAPATH,

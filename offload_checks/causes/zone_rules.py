@@ -73,6 +73,13 @@ def blame_zones(stages: Stages, causes: list[Cause | None]) -> None:
             for at, clue in zones.never_committed(index) if _is_new(flow) else zones.passed_twice(index):
                 if _may_be_stuck(stages.flows[at], causes[at]):
                     causes[at] = clue.cause()
+        if (
+            flow.is_read
+            and causes[index]
+            and _may_be_stuck(flow, causes[index])
+            and (found := zones.untranslated(flow))
+        ):
+            causes[index] = found.cause()
 
 
 def _may_be_stuck(flow: Flow, cause: Cause | None) -> bool:
@@ -133,6 +140,19 @@ class _Zones:
                 f"ct(zone={lookup.zone}) again, after an earlier stage's ct(zone={lookup.zone},nat) ran in the NIC"
             )
             yield index, Clue("ct-zone-twice", evidence, "likely")
+
+    def untranslated(self, flow: Flow) -> Clue | None:
+        """mlx5 in Linux 6.12 keeps a translated connection only in the table that a ct with nat looks in."""
+        lookup = next(iter(_lookups(flow.actions)), None)
+        if not leaks(flow) or lookup is None or lookup.commits or lookup.translates or lookup.zone is None:
+            return None
+        later = (each for stage in self._stages.reach(later_stages(flow)) for each in self._members(stage))
+        if not any(
+            re.search(rf"ct\(commit,zone={lookup.zone},[^()]*nat\((?:src|dst)=", each.actions or "") for each in later
+        ):
+            return None
+        evidence = f"ct(zone={lookup.zone}) without nat finds no entry for a connection that a later stage translates"
+        return Clue("ct-zone-twice", evidence, "likely")
 
     def _find_translations(self, stage: Stage) -> dict[int | None, Flow]:
         """Of the earlier flows that translate in each zone, the one with the fewest packets on the CPU."""

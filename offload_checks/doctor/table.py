@@ -70,6 +70,7 @@ CHECKS = (
     Check("ovn-port-qos", "warning", ovn.setting("ovn-port-qos")),
     Check("ovn-packet-mark", "warning", ovn.setting("ovn-packet-mark")),
     Check("ovn-ecmp-hash", "warning", ovn.setting("ovn-ecmp-hash")),
+    Check("ovn-snat-twice", "warning", ovn.setting("ovn-snat-twice")),
     Check("ovn-lb-snat", "warning", ovn.setting("ovn-lb-snat")),
     Check("ovn-router-uncommitted", "warning", ovn.setting("ovn-router-uncommitted")),
     Check("ovn-nat-zones", "warning", ovn.setting("ovn-nat-zones")),
@@ -80,7 +81,6 @@ CHECKS = (
     Check("ovn-lb-hash", "note", ovn.setting("ovn-lb-hash")),
     Check("ovn-stateless-nat", "note", ovn.setting("ovn-stateless-nat")),
     Check("ovn-acl-label", "note", ovn.setting("ovn-acl-label")),
-    Check("ovn-snat-twice", "note", ovn.setting_that_mlx5_takes("ovn-snat-twice")),
     Check("ovn-ct-inv", "note", ovn.setting_that_mlx5_takes("ovn-ct-inv")),
     Check("ovn-database-unread", "note", ovn.unread_database),
 )

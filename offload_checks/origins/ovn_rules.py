@@ -17,6 +17,7 @@ _TOO_LARGE = "0x2/0x3"  # in reg9: the length check failed
 _FIRST_ACL_PRIORITY = 1000
 _BYPASS_PRIORITY, _SKIP_UNSNAT_PRIORITY, _COMMIT_ALL_PRIORITY = 55, 120, 10
 _DNAT_ZONE, _SNAT_ZONE = "zone=NXM_NX_REG11[", "zone=NXM_NX_REG12["
+_PLAIN_SNAT_LOOKUP = re.compile(r"ct\(table=[0-9]+,zone=NXM_NX_REG12\[0\.\.15\]\)")
 _STATELESS_NAT = re.compile(r"set_field:[^,]+->ip(?:v6)?_(?:src|dst),resubmit\(,[0-9]+\)")
 # What `survey` reads. A full dump is mostly other rules, which need not be parsed.
 SURVEYED = (
@@ -119,6 +120,8 @@ def conntrack_setting(rule: Rule) -> str | None:
         return "ovn-snat-twice"  # in the egress pipeline, after the ingress one has translated the packet
     # Packets from a backend or a floating IP pass the DNAT zone, also those of connections that it never saw open.
     source = rule.value("nw_src") or rule.value("ipv6_src")
+    if source and _PLAIN_SNAT_LOOKUP.fullmatch(rule.actions):
+        return "ovn-snat-twice"  # ahead of the translation, to let the replies to a direct connection skip it
     if source and rule.actions.startswith("ct(table=") and _DNAT_ZONE in rule.actions:
         return "ovn-router-uncommitted" if rule.value("tp_src") else "ovn-nat-zones"
     return None

@@ -329,6 +329,14 @@ def test_each_setting_is_named_with_the_command_that_undoes_it(chassis, setting)
     assert shlex.split(command) == ["ovn-nbctl", *shlex.split(SETTINGS[setting][-1].format(uuid(0xB0)[1]))]
 
 
+def test_the_lookup_ahead_of_snat_names_the_router(chassis):
+    match = "ct_state=-trk,ip,reg15=0x3,metadata=0x4,nw_src=10.0.1.0/24"
+    rule = chassis.rule(1, f"table=47, priority=70,{match} actions=ct(table=48,zone=NXM_NX_REG12[0..15])")
+    on_cpu = chassis.hit(flow(1, actions="ct(zone=4),recirc(0x2)"), rule)
+    [culprit] = blamed(chassis, Verdict(on_cpu, Cause("ct-zone-twice", "evidence", "usual", "likely"))).culprits
+    assert culprit.advice.subject == "SNAT without `ct-commit-all` on router r1"
+
+
 def test_a_vip_on_the_snat_address_is_named_unless_it_skips_the_zone(chassis):
     chassis.row(
         "Load_Balancer", 0xB0, {"k8s.ovn.org/kind": "Service", "k8s.ovn.org/owner": "shop/web"}, True, name="lb2"

@@ -77,7 +77,7 @@ PROVOKED = {setting: lambda chassis, setting=setting: provoke(chassis, setting) 
     "tc-policy-skip-sw": skip_sw,
     "bridge-samples": lambda chassis: with_bridge(chassis, samplers=("ipfix", "netflow")),
 }
-NOTES = {"ovn-lb-hash", "ovn-stateless-nat", "ovn-acl-label", "ovn-snat-twice", "ovn-ct-inv", "ovn-database-unread"}
+NOTES = {"ovn-lb-hash", "ovn-stateless-nat", "ovn-acl-label", "ovn-ct-inv", "ovn-database-unread"}
 
 
 def host(chassis, driver="mlx5_core", **access):
@@ -104,9 +104,8 @@ def test_a_setting_gives_its_finding_or_note_and_no_other(chassis, setting):
     assert exit_status(examination) == (Exit.FINE if setting in NOTES else Exit.FINDING)
 
 
-@pytest.mark.parametrize("setting", ["ovn-snat-twice", "ovn-ct-inv"])
-def test_what_mlx5_offloads_is_not_even_noted_for_it(chassis, setting):
-    PROVOKED[setting](chassis)
+def test_what_mlx5_offloads_is_not_even_noted_for_it(chassis):
+    PROVOKED["ovn-ct-inv"](chassis)
     assert look(chassis).notes == ()
 
 

@@ -91,6 +91,22 @@ def test_a_second_lookup_of_a_translated_packet():
     assert "ct-zone-twice" not in ids(*pipeline(500.0), **table) + ids(*pipeline(0.0, zone=5), **table)
 
 
+@pytest.mark.parametrize("chain", [0, 1])
+def test_a_lookup_without_nat_of_a_connection_that_is_translated_later(chain):
+    def pipeline(commit):
+        return (
+            *[stage(0, "ct(zone=2,nat),recirc(0x1)", cpu=0.0)] * chain,
+            stage(chain, "ct_clear,ct(zone=4),recirc(0x2)", EST * chain, cpu=500.0),
+            stage(2, f"ct(commit,{commit}),recirc(0x3)", "ct_state(0x20/0x28),", cpu=500.0),
+            stage(3, "ct_clear,pf0vf1", EST, TCP, cpu=500.0),
+        )
+
+    table = {"tcp": Connections(6, 6)}
+    assert ids(*pipeline("zone=4,nat(src=192.0.2.1)"), **table)[chain:] == ["ct-zone-twice", *["earlier-stage"] * 2]
+    for commit in ("zone=4,nat(src)", "zone=40,nat(src=192.0.2.1)"):
+        assert "ct-zone-twice" not in ids(*pipeline(commit), **table)
+
+
 def test_connections_that_are_all_in_the_nic_are_not_called_missing():
     (cause,) = causes(stage(0, "ct(zone=4),pf0vf1", protocol=TCP, cpu=9.0), tcp=Connections(6, 6))
     assert (cause.id, "holds each tcp connection" in cause.evidence) == ("unknown", True)
