@@ -26,6 +26,7 @@ class Case(NamedTuple):
     target: str  # of the traffic that suffers, as for `Rig.traffic`
     words: tuple[str, ...]  # that name the object and its owner
     source: str = "a"
+    through_snat: bool = False  # so the router must commit all, or its traffic has a second culprit
 
 
 # By the setting's id, with a word after it where one setting has two cases.
@@ -72,6 +73,7 @@ CASES = {
         "remove Logical_Switch_Port port-a options qos_max_rate",
         f"tcp@{OUTSIDE}",
         ("`qos_min_rate` on port port-a", "Neutron port port-a, device vm-a, project acme"),
+        through_snat=True,
     ),
     "ovn-packet-mark policy": Case(
         f"lr-policy-add r1 100 'ip4.src == {A}' allow pkt_mark=1008",
@@ -90,6 +92,13 @@ CASES = {
         "lr-route-del r1",
         f"tcp@{BEHIND_X}",
         ("the choice among route", "Neutron router edge"),
+        through_snat=True,
+    ),
+    "ovn-snat-twice": Case(
+        "remove Logical_Router r1 options ct-commit-all",
+        "remove Logical_Router r1 options ct-commit-all",
+        f"tcp@{OUTSIDE}",
+        ("SNAT without `ct-commit-all` on router r1", "Neutron router edge"),
     ),
     "ovn-router-uncommitted": Case(
         f"lb-add lb2 {SPARE_VIP}:80 {C}:80 tcp\nlr-lb-add r1 lb2",
@@ -116,6 +125,7 @@ CASES = {
         "lsp-del port-d\nremove Logical_Switch_Port ln options localnet_learn_fdb",
         f"tcp@{OUTSIDE}",
         ("the lack of `localnet_learn_fdb` on port ln of switch public",),
+        through_snat=True,
     ),
 }
 # Other drivers or older kernels refuse these. The lab's driver takes them.
