@@ -6,10 +6,12 @@ SUDO := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env=INHW_LAB_CACHE,INHW
 APT := $(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get -q -o Acquire::Retries=5 -o DPkg::Lock::Timeout=600
 # The lab installs its own tools when it first builds its image.
 PACKAGES := python3 python3-venv ca-certificates gcc libc6-dev
+CROSS := $(if $(filter arm64-x86_64,$(ARCH)-$(shell uname -m)),gcc-aarch64-linux-gnu libc6-dev-arm64-cross)
+need = @$(if $(strip $1),dpkg -s $1 > /dev/null 2>&1 || { $(APT) update && $(APT) install -y --no-install-recommends $1; })
 LAB_TESTS ?= tests/lab
 export INHW_LAB_CACHE
 
-.PHONY: demo test test-all lint test-unit test-lab test-rest bench deb packages
+.PHONY: demo test test-all lint test-unit test-lab test-rest bench deb rpm image packages
 .NOTPARALLEL:
 
 demo: packages
@@ -41,8 +43,19 @@ test-lab test-rest: .venv/installed
 bench: .venv/installed
 	status=0; $(BIN)/python tests/bench/explain || status=1; $(SUDO) tests/bench/scan || status=1; exit $$status
 
-deb:
-	packaging/build-deb
+# Each writes into dist/. ARCH=arm64 builds for that architecture.
+deb: | packages
+	$(call need,$(CROSS))
+	packaging/build-deb $(ARCH:%=--arch %)
+
+rpm: | packages
+	$(call need,rpm $(CROSS))
+	packaging/build-rpm $(ARCH:%=--arch %)
+
+image: | packages
+	$(call need,mmdebstrap umoci debian-archive-keyring $(CROSS))
+	mkdir -p dist
+	$(SUDO) packaging/build-image $(ARCH:%=--arch %)
 
 packages:
 	@{ python3 -c 'import ensurepip, ssl, tomllib' && echo '#include <stdint.h>' | cc -E -; } > /dev/null 2>&1 || { $(APT) update && $(APT) install -y $(PACKAGES); }

@@ -1,4 +1,4 @@
-"""Which files go where. `inhw install` and the .deb differ only in their layout."""
+"""Which files go where. `inhw install` and the packages differ only in their layout."""
 
 import shlex
 from dataclasses import dataclass
@@ -36,6 +36,7 @@ class Layout:
 
 LOCAL = Layout("usr/local", "etc/systemd/system", "etc/udev/rules.d", "usr/local/share/zsh/site-functions")
 DEBIAN = Layout("usr", "usr/lib/systemd/system", "usr/lib/udev/rules.d", "usr/share/zsh/vendor-completions")
+RED_HAT = Layout("usr", DEBIAN.units, DEBIAN.rules, "usr/share/zsh/site-functions")
 
 
 def system_files(cli: click.Command, layout: Layout, program: str = PROGRAM) -> dict[str, File]:
