@@ -7,6 +7,7 @@ import pytest
 
 from tests.lab.labkit import kernels, openvswitch
 from tests.lab.labkit.lab import Lab, prepare
+from tests.lab.labkit.root import CURRENT
 from tests.lab.labkit.turns import turn
 
 pytest.register_assert_rewrite("tests.lab.vm_checks")
@@ -19,17 +20,17 @@ class Labs:
         self._session = session
         self._current = None
 
-    def take_turn(self, kernel=kernels.DEFAULT, ovs=openvswitch.DEFAULT):
+    def take_turn(self, kernel=kernels.DEFAULT, ovs=openvswitch.DEFAULT, debian=CURRENT):
         if os.geteuid():
             pytest.fail("The lab needs root. Use `make test-lab`.", pytrace=False)
-        prepare(kernel, ovs)
+        prepare(kernel, ovs, debian)
         self._session.enter_context(turn())
 
     @contextlib.contextmanager
-    def start(self, hosts=1, kernel=kernels.DEFAULT, ovs=openvswitch.DEFAULT, **card):
+    def start(self, hosts=1, kernel=kernels.DEFAULT, ovs=openvswitch.DEFAULT, debian=CURRENT, **card):
         self.stop()
-        self.take_turn(kernel, ovs)
-        self._current = lab = Lab(hosts, kernel, ovs=ovs, **card)
+        self.take_turn(kernel, ovs, debian)
+        self._current = lab = Lab(hosts, kernel, ovs=ovs, debian=debian, **card)
         yield lab.hosts
         if self._current is lab:
             self.stop()

@@ -13,6 +13,7 @@ from .cache import CACHE, LabError, in_parallel, say
 from .host import CommandFailed
 from .lab import Lab, prepare
 from .qemu import DEFAULT_VFS
+from .root import CURRENT, RELEASES
 from .turns import turn
 
 LAB_FAILED = 125
@@ -54,6 +55,7 @@ def run() -> int:
     parser.add_argument("--hosts", type=int, choices=(1, 2), default=1, help="with 2, `on hv2 COMMAND` works")
     parser.add_argument("--kernel", choices=kernels.NAMES, default=kernels.DEFAULT, help="default: %(default)s")
     parser.add_argument("--ovs", choices=openvswitch.VERSIONS, default=openvswitch.DEFAULT, help="default: %(default)s")
+    parser.add_argument("--debian", type=int, choices=RELEASES, default=CURRENT, help="default: %(default)s")
     parser.add_argument("--loop", action="store_true", help="cable each host's two ports to each other")
     parser.add_argument("--vfs", type=int, default=DEFAULT_VFS, help="the most VFs of a port; default: %(default)s")
     parser.add_argument("--timeout", type=float, metavar="SECONDS", help="end the script after this long")
@@ -63,9 +65,10 @@ def run() -> int:
 
     def work() -> int:
         script = options.script.read()
-        prepare(options.kernel, options.ovs)
+        prepare(options.kernel, options.ovs, options.debian)
         with turn():
-            lab = Lab(options.hosts, options.kernel, ovs=options.ovs, loop=options.loop, vfs=options.vfs)
+            choices = {name: getattr(options, name) for name in ("ovs", "loop", "vfs", "debian")}
+            lab = Lab(options.hosts, options.kernel, **choices)
             try:
                 lab.hosts[0].write("/run/lab-script", script)
                 command = ["bash", "/run/lab-script", *options.arguments]

@@ -1,5 +1,6 @@
 """What is on a guest's disk: an image that seldom changes, and the working tree on top of it."""
 
+import functools
 import os
 import shlex
 import shutil
@@ -9,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from .cache import CACHE, CHECKOUT, LAB, digest, stage, step
-from .root import chroot, root
+from .root import CURRENT, chroot, root, stage_name
 
 PYTHON = "/opt/inhw/venv/bin/python"
 DATA_DIRECTORIES = ("systemd", "monitoring")
@@ -17,9 +18,14 @@ UNIT_DIRECTORY = "usr/local/lib/systemd/system"
 UNIT_SUFFIXES = (".service", ".socket", ".timer", ".path", ".target")
 
 
-def image() -> Path:
-    inputs = digest(str(root()), LAB / "guest/image", _project()["dependencies"])
-    return stage("image", inputs, _build_image) / "disk.raw"
+def image(debian: int = CURRENT) -> Path:
+    inputs = digest(str(root(debian)), *_sources(debian), _project()["dependencies"])
+    return stage(stage_name("image", debian), inputs, functools.partial(_build_image, debian)) / "disk.raw"
+
+
+def _sources(debian: int) -> list[Path]:
+    """A later one's files replace an earlier one's."""
+    return [LAB / "guest/image", *([] if debian == CURRENT else [LAB / f"guest/debian{debian}"])]
 
 
 def working_tree() -> bytes:
@@ -67,7 +73,7 @@ def _add_inhw(top: Path) -> None:
             _write(top / UNIT_DIRECTORY / path.name, path.read_text().replace("/usr/bin/inhw", "/usr/local/bin/inhw"))
 
 
-def _pip_environment(work: Path) -> str:
+def pip_environment(work: Path) -> str:
     """Let pip in the chroot reach the index as this machine's pip does."""
     settings = {"PIP_CERT": "/etc/ssl/certs/ca-certificates.crt", "PIP_CONFIG_FILE": "/etc/pip.conf"}
     words = []
@@ -80,12 +86,13 @@ def _pip_environment(work: Path) -> str:
     return " ".join(words)
 
 
-def _build_image(directory: Path) -> None:
+def _build_image(debian: int, directory: Path) -> None:
     tree, work, log = directory / "tree", directory / "work", directory / "log"
-    step("copying the root", ["cp", "-a", "--reflink=auto", root(), tree], log)
+    step("copying the root", ["cp", "-a", "--reflink=auto", root(debian), tree], log)
     shutil.copy("/etc/resolv.conf", tree / "etc")
-    shutil.copytree(LAB / "guest/image", work)
-    configure = f"{_pip_environment(work)} bash configure {shlex.join(_project()['dependencies'])}"
+    for source in _sources(debian):
+        shutil.copytree(source, work, dirs_exist_ok=True)
+    configure = f"{pip_environment(work)} bash configure {shlex.join(_project()['dependencies'])}"
     step("configuring the guest", chroot(tree, work, configure), log)
     options = ["-q", "-t", "ext4", "-E", "lazy_itable_init=0"]
     step("writing the disk", ["mke2fs", *options, "-d", tree, directory / "disk.raw", "6G"], log)

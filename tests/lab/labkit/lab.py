@@ -12,7 +12,7 @@ from .cache import LabError, digest, in_parallel, say, stage, step
 from .channel import Channel
 from .host import UNPACK, CommandFailed, Host
 from .qemu import DEFAULT_VFS, MEMORY, Hardware, Machine
-from .root import program
+from .root import CURRENT, program, stage_name
 
 # Done once before the guest is saved, so that no lab pays for it.
 WARM_UP = """
@@ -47,7 +47,7 @@ def _storage(saved: Path, *, restoring: bool) -> list[str]:
 
 def saved_guest(hardware: Hardware) -> Path:
     """The directory with a booted guest's memory, disk and device state. The driver is loaded and not yet bound."""
-    image = disk.image()
+    image = disk.image(hardware.debian)
 
     def build(directory: Path) -> None:
         overlay = ["create", "-f", "qcow2", "-F", "raw", "-b", str(image), str(directory / "disk.qcow2")]
@@ -67,13 +67,13 @@ def saved_guest(hardware: Hardware) -> Path:
 
     # Of the card only its PCI registers are saved.
     inputs = digest(str(image), hardware.options(), firmware.SOURCE / "device/pci.c", WARM_UP)
-    return stage(f"saved-{hardware.kernel}-hv{hardware.number}", inputs, build)
+    return stage(stage_name(f"saved-{hardware.kernel}-hv{hardware.number}", hardware.debian), inputs, build)
 
 
-def prepare(kernel: str = kernels.DEFAULT, ovs: str = openvswitch.DEFAULT) -> None:
+def prepare(kernel: str = kernels.DEFAULT, ovs: str = openvswitch.DEFAULT, debian: int = CURRENT) -> None:
     """Build all that takes no guest. Call it before queueing, so that nobody waits for a compiler."""
     kernel = kernels.ALIASES.get(kernel, kernel)
-    parts = [disk.image, firmware.library, functools.partial(kernels.kernel, kernel)]
+    parts = [functools.partial(disk.image, debian), firmware.library, functools.partial(kernels.kernel, kernel)]
     if ovs != openvswitch.DEFAULT:
         parts.append(functools.partial(openvswitch.programs, ovs))
     in_parallel(parts)
@@ -90,9 +90,10 @@ class Lab:
         ovs: str = openvswitch.DEFAULT,
         loop: bool = False,
         vfs: int = DEFAULT_VFS,
+        debian: int = CURRENT,
     ) -> None:
         """With `loop`, each host's two ports are cabled to each other."""
-        hardware = [Hardware(number + 1, kernels.ALIASES.get(kernel, kernel), vfs) for number in range(hosts)]
+        hardware = [Hardware(number + 1, kernels.ALIASES.get(kernel, kernel), vfs, debian) for number in range(hosts)]
         saved = in_parallel([functools.partial(saved_guest, each) for each in hardware])
         started = time.monotonic()
         self.hosts: list[Host] = []

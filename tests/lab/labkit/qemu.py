@@ -14,19 +14,20 @@ from typing import Any
 
 from . import firmware, kernels
 from .cache import LabError, digest, stage, tail, tied
-from .root import program, root
+from .root import CURRENT, OLD, program, root
 
 MEMORY = "4G"
 PORTS = (0, 1)
 DEFAULT_VFS = 8
 PROBE_SECONDS = 20
+NO_APPARMOR = "apparmor=0 audit=0"
 # The watchdogs are off because a starved emulator trips them.
 # QEMU 10.0 can misdirect one CPU's write to a device while another CPU changes the memory map, as sizing a PCI device
 # does. A lost end of interrupt hangs the guest. So the kernel starts on one CPU, and lab-cpu.service adds the other.
 KERNEL_ARGUMENTS = (
     "root=/dev/vda rw console=ttyS0 loglevel=5 systemd.show_status=error mitigations=off intel_iommu=on iommu=pt "
     "nowatchdog rcupdate.rcu_cpu_stall_suppress=1 no_timer_check tsc=reliable cryptomgr.notests "
-    "init_on_alloc=0 apparmor=0 audit=0 maxcpus=1 norandmaps"
+    f"init_on_alloc=0 {NO_APPARMOR} maxcpus=1 norandmaps"
 )
 KERNEL_FAULT = re.compile(
     r"\bBUG:|kernel BUG|WARNING: CPU|\bOops\b|Kernel panic|general protection fault,|unregister_netdevice: waiting"
@@ -40,8 +41,11 @@ class Hardware:
     number: int
     kernel: str
     vfs: int = DEFAULT_VFS  # the most that each port can have
+    debian: int = CURRENT
 
     def options(self) -> list[str]:
+        # The guest that stands in for Ubuntu runs AppArmor, as that does.
+        arguments = KERNEL_ARGUMENTS.replace(NO_APPARMOR, "") if self.debian == OLD else KERNEL_ARGUMENTS
         boot = kernels.kernel(self.kernel)
         devices = [
             "intel-iommu,intremap=on,caching-mode=on",
@@ -58,7 +62,7 @@ class Hardware:
             *_machine(accelerator()),
             *("-m", MEMORY, "-M", "memory-backend=ram", "-uuid", f"1ab00000-0000-4000-8000-{self.number:012}"),
             *("-kernel", str(boot.image), "-initrd", str(boot.initrd)),
-            *("-append", f"{KERNEL_ARGUMENTS} systemd.hostname=hv{self.number}"),
+            *("-append", f"{arguments} systemd.hostname=hv{self.number}"),
             *("-drive", f"id=boot,if=none,format=raw,readonly=on,file={boot.disk}"),
             *(word for device in devices for word in ("-device", device)),
         ]

@@ -1,5 +1,6 @@
-"""The Debian 13 file tree: the guests' system, and the home of our compiler and QEMU."""
+"""Debian's file trees. That of Debian 13 is the guests' usual system, and the home of our compiler and QEMU."""
 
+import functools
 from pathlib import Path
 
 from .cache import digest, stage, step
@@ -13,11 +14,24 @@ PACKAGES = (
     "libvirt-daemon-system libvirt-clients qemu-system-x86 qemu-utils "
     "gcc libc6-dev make flex bison bc libelf-dev xz-utils"
 )
+# With Python 3.9, Debian 11 stands in for RHEL 9 and Ubuntu 22.04.
+OLD_PACKAGES = (
+    "systemd-sysv udev dbus kmod procps iproute2 ethtool iputils-ping curl jq openvswitch-switch "
+    "python3 python3-venv python3-libvirt libvirt-daemon-system libvirt-clients qemu-system-x86 "
+    "apparmor rpm runc gcc libc6-dev ca-certificates"
+)
+MERGE_USR = 'for name in bin sbin lib lib64; do mkdir -p "$1/usr/$name"; ln -s "usr/$name" "$1/$name"; done'
+CURRENT, OLD = 13, 11
+RELEASES = {CURRENT: (SUITE, PACKAGES), OLD: ("bullseye", OLD_PACKAGES)}
 
 
-def root() -> Path:
+def stage_name(name: str, debian: int) -> str:
+    return name if debian == CURRENT else f"{name}-debian{debian}"
+
+
+def root(debian: int = CURRENT) -> Path:
     """The tree, which nothing changes once it is built."""
-    return stage("root", digest(SUITE, PACKAGES), _bootstrap) / "tree"
+    return stage(stage_name("root", debian), digest(*RELEASES[debian]), functools.partial(_bootstrap, debian)) / "tree"
 
 
 def chroot(tree: Path, work: Path, script: str) -> list[str]:
@@ -43,8 +57,8 @@ def program(name: str, preload: Path | None = None) -> list[str]:
     return [str(loader), "--library-path", str(libraries), *preloaded, str(tree / "usr/bin" / name)]
 
 
-def _bootstrap(directory: Path) -> None:
-    log = directory / "log"
+def _bootstrap(debian: int, directory: Path) -> None:
+    suite, packages = RELEASES[debian]
     command = [
         "unshare",
         "--mount",
@@ -52,14 +66,15 @@ def _bootstrap(directory: Path) -> None:
         "--verbose",
         "--variant=apt",
         f"--keyring={KEYRING}",
-        f"--include={PACKAGES}",
+        f"--include={packages}",
         '--aptopt=Acquire::Retries "5"',
         "--dpkgopt=force-unsafe-io",
         "--dpkgopt=path-exclude=/usr/share/doc/*",
         "--dpkgopt=path-exclude=/usr/share/locale/*",
         '--essential-hook=echo man-db man-db/auto-update boolean false | chroot "$1" debconf-set-selections',
-        SUITE,
+        *([f"--setup-hook={MERGE_USR}"] if debian == OLD else []),
+        suite,
         str(directory / "tree"),
-        f"deb {mirror()} {SUITE} main",
+        f"deb {mirror()} {suite} main",
     ]
-    step("installing Debian 13", command, log)
+    step(f"installing Debian {debian}", command, directory / "log")
