@@ -189,7 +189,9 @@ def _connected(ports: Ports, lease: Lease) -> bool:
 def _layout(ports: Ports, lease: Lease) -> Layout:
     tap, own = _tap(ports, lease), ports.leased[lease.vf]
     tap_port, representor, back = (port.ofport or 0 for port in (tap, own[REPRESENTOR], own[BACK]))
-    return Layout(lease.vf, lease.mac, tap_port, representor, back, f"{appctl.vswitchd_pid()} {own[REPRESENTOR].uuid}")
+    return Layout(
+        lease.vf, lease.mac, tap_port, representor, back, f"{appctl.vswitchd_process()} {own[REPRESENTOR].uuid}"
+    )
 
 
 def _vf_state(ports: Ports, lease: Lease, rules: dict[str, list[Rule]]) -> VfState:

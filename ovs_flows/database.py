@@ -1,16 +1,19 @@
 """Reading the Open vSwitch database, and running a transaction on it (RFC 7047)."""
 
+import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from ovs_flows.errors import OvsError, OvsUnavailable
 from ovs_flows.model import Bridge, Interface, Port, Switch
-from ovs_flows.rpc import Connection, run_directory
+from ovs_flows.rpc import PACKAGED_RUN_DIRECTORY, START_HINT, Connection, run_directory
 
 Row = dict[str, Any]
 Operation = dict[str, Any]
 
-DATABASE = "Open_vSwitch"
+DATABASE, DAEMON = "Open_vSwitch", "ovsdb-server"
+ACTIVE_UNITS = Path("/run/systemd/units")
 SAMPLERS = ("sflow", "ipfix", "netflow")
 COLUMNS = {
     DATABASE: ["ovs_version", "other_config", "external_ids"],
@@ -20,8 +23,19 @@ COLUMNS = {
 }
 
 
+def socket_path() -> Path:
+    """From Open vSwitch 4.0 systemd may listen there, and a connection would then start a server that was stopped."""
+    path = run_directory() / "db.sock"
+    listening, running = (
+        os.path.lexists(ACTIVE_UNITS / f"invocation:{DAEMON}.{kind}") for kind in ("socket", "service")
+    )
+    if listening and not running and path.parent.resolve() == PACKAGED_RUN_DIRECTORY:
+        raise OvsUnavailable(f"{DAEMON} is not running (only its socket unit is). {START_HINT}")
+    return path
+
+
 def connect(timeout: float = 10) -> Connection:
-    return Connection("ovsdb-server", run_directory() / "db.sock", timeout)
+    return Connection(DAEMON, socket_path(), timeout)
 
 
 def transact(operations: Sequence[Operation], timeout: float = 10) -> list[Row]:

@@ -8,6 +8,7 @@ import json
 import os
 import re
 import socket
+import sys
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -65,6 +66,10 @@ class Connection:
             stream.close()
             raise
         return stream
+
+    def peer_pid(self) -> int:
+        """Zero when the peer is outside this PID namespace."""
+        return int.from_bytes(self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 4), sys.byteorder)
 
     def _unavailable(self, error: OSError) -> OvsUnavailable:
         return unavailable(self._daemon, self._path, error)

@@ -37,7 +37,7 @@ class Machine:
             return host
         switch = database.read_switch()
         offloading = service.is_offloading() or switch.hw_offload
-        return replace(host, switch=switch, vswitchd_pid=appctl.vswitchd_pid(), offloading=offloading)
+        return replace(host, switch=switch, vswitchd_pid=appctl.vswitchd_process(), offloading=offloading)
 
     def side_by_side(self, writes: Sequence[Callable[[], None]]) -> None:
         """After a failure or an interrupt no more are started, and those under way are waited for."""
