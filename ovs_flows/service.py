@@ -1,12 +1,18 @@
 """The running ovs-vswitchd: whether it offloads, and restarting it."""
 
+import contextlib
+import shlex
+import shutil
 import subprocess
+import time
+from collections.abc import Sequence
 
 from ovs_flows import appctl
 from ovs_flows.errors import OvsError
 
 UNITS = ("openvswitch-switch.service", "openvswitch.service")  # Debian's and Red Hat's
 RESTART_SECONDS = 300
+START_SECONDS = 60
 
 
 def is_offloading() -> bool:
@@ -22,20 +28,48 @@ def purge_flows() -> None:
     appctl.call("revalidator/purge", timeout=60)
 
 
-def restart() -> None:
-    unit = next((unit for unit in UNITS if _systemctl("is-active", unit).returncode == 0), None)
-    if unit is None:
-        raise OvsError(f"Open vSwitch needs a restart, but systemd runs neither {' nor '.join(UNITS)}.")
-    # The packaged units' reload is a restart that saves and restores the OpenFlow tables.
-    done = _systemctl("reload-or-restart", unit)
+def restart_command(configured: Sequence[str]) -> Sequence[str]:
+    """Raises if there is none that could be run."""
+    if configured and not shutil.which(configured[0]):
+        raise OvsError(
+            f"Open vSwitch needs a restart, but [ovs] restart_command names no program: {configured[0]!r}. "
+            'Write it as a list, such as ["podman", "restart", "ovs"].'
+        )
+    if configured:
+        return configured
+    for unit in UNITS if shutil.which("systemctl") else ():
+        if _run(("systemctl", "is-active", unit)).returncode == 0:
+            # The packaged units' reload is a restart that saves and restores the OpenFlow tables.
+            return "systemctl", "reload-or-restart", unit
+    raise OvsError(
+        f"Open vSwitch needs a restart, but systemd runs neither {' nor '.join(UNITS)}. "
+        "Give the config an [ovs] restart_command, and apply it."
+    )
+
+
+def restart(configured: Sequence[str]) -> None:
+    before, command = appctl.vswitchd_process(), restart_command(configured)
+    done = _run(command)
     if done.returncode:
-        raise OvsError(f"restarting {unit} failed: {' '.join(done.stderr.split())}")
+        raise OvsError(f"restarting Open vSwitch with `{shlex.join(command)}` failed: {' '.join(done.stderr.split())}")
+    # A container engine returns before the daemon listens.
+    deadline = time.monotonic() + START_SECONDS
+    while configured and time.monotonic() < deadline:
+        with contextlib.suppress(OvsError):
+            if appctl.vswitchd_process() != before and appctl.call("version"):
+                return
+        time.sleep(0.2)
 
 
-def _systemctl(verb: str, unit: str) -> subprocess.CompletedProcess[str]:
+def _run(command: Sequence[str]) -> subprocess.CompletedProcess[str]:
     try:
         return subprocess.run(
-            ["systemctl", verb, unit], capture_output=True, text=True, timeout=RESTART_SECONDS, check=False
+            command,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            errors="replace",
+            timeout=RESTART_SECONDS,
+            check=False,
         )
     except (OSError, subprocess.TimeoutExpired) as error:
-        raise OvsError(f"Open vSwitch needs a restart, but `systemctl {verb} {unit}` failed: {error}") from error
+        raise OvsError(f"Open vSwitch needs a restart, but `{shlex.join(command)}` failed: {error}") from error

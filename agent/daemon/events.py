@@ -9,6 +9,8 @@ import socket
 from collections.abc import Callable
 from pathlib import Path
 
+from ovs_flows.errors import OvsUnavailable
+
 # RTMGRP_LINK, which also announces a change of features such as hw-tc-offload, and the two address groups.
 LINK_GROUPS = 0x1 | 0x10 | 0x100
 # Statistics and status columns are left out: ovs-vswitchd rewrites them every few seconds.
@@ -58,7 +60,7 @@ class Subscription:
             return
         try:
             self._channel = self._subscribe()
-        except OSError:
+        except (OSError, OvsUnavailable):
             return  # the scans report a source that is away, and periodic looks stand in for its events
         self._selector.register(self._channel, selectors.EVENT_READ, self._read)
         self._changed()

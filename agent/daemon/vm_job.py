@@ -162,7 +162,7 @@ class VmJob:
         return (
             [vfs.is_driven(address) for address in addresses],
             [sysfs.read(counter) for counter in counters],
-            [_modified(path) for path in (*files, leases.PATH, run_directory() / "ovs-vswitchd.pid")],
+            [_modified(path) for path in (*files, leases.PATH, *sorted(run_directory().glob("ovs-vswitchd.*")))],
             lease_locks.holds(),
             self._connection is not None and self._connection.alive,
         )
