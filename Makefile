@@ -6,7 +6,8 @@ SUDO := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env=INHW_LAB_CACHE,INHW
 APT := $(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get -q -o Acquire::Retries=5 -o DPkg::Lock::Timeout=600
 # The lab installs its own tools when it first builds its image.
 PACKAGES := python3 python3-venv ca-certificates gcc libc6-dev
-CROSS := $(if $(filter arm64-x86_64,$(ARCH)-$(shell uname -m)),gcc-aarch64-linux-gnu libc6-dev-arm64-cross)
+CROSS_TOOLS := gcc-aarch64-linux-gnu libc6-dev-arm64-cross
+CROSS := $(if $(filter arm64-x86_64,$(ARCH)-$(shell uname -m)),$(CROSS_TOOLS))
 need = @$(if $(strip $1),dpkg -s $1 > /dev/null 2>&1 || { $(APT) update && $(APT) install -y --no-install-recommends $1; })
 LAB_TESTS ?= tests/lab
 export INHW_LAB_CACHE
@@ -34,7 +35,9 @@ test-unit: .venv/installed
 # Debian's kernels run. Its own tests come last, and wait for it or report why it failed.
 test-lab: MARKS = core
 test-rest: MARKS = not core
+test-rest: TOOLS = rpm umoci git $(CROSS_TOOLS) $(if $(shell command -v npm),,npm)
 test-lab test-rest: .venv/installed
+	$(call need,$(TOOLS))
 	tests/lab/build image firmware 6.1
 	$(SUDO) setpriv --pdeathsig TERM tests/lab/build lean > /dev/null 2>&1 & \
 	$(SUDO) $(BIN)/python -B -m pytest -v -p no:cacheprovider --durations=15 -m '$(MARKS)' $(LAB_TESTS)
