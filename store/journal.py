@@ -48,6 +48,7 @@ class Journal:
     purge_owed: bool = False  # flows from before offload was turned on are still in the datapath
     sweep: tuple[str, ...] = ()  # devices on which Open vSwitch may have left tc filters
     aliases: dict[str, str] = field(default_factory=dict)  # a PF's PCI address by a name that it once had
+    restart_command: tuple[str, ...] = ()  # from the last config, for `reset` and a rollback, which have none
     # What the last `apply` set up, and the service may put back. None in a journal of 0.1.0.
     applied_values: tuple[tuple[Key, Value], ...] | None = None
     # The PFs whose VFs are an orchestrator's. `reset` reads no config, and must leave them alone too.
@@ -66,7 +67,13 @@ class Journal:
         if boot_id == self.boot_id:
             return self
         lasting = tuple(change for change in self.changes if change.survives_reboot)
-        return Journal(boot_id=boot_id, changes=lasting, aliases=self.aliases, external_vfs=self.external_vfs)
+        return Journal(
+            boot_id=boot_id,
+            changes=lasting,
+            aliases=self.aliases,
+            restart_command=self.restart_command,
+            external_vfs=self.external_vfs,
+        )
 
 
 def current_boot() -> str:

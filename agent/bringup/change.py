@@ -18,6 +18,8 @@ from agent.bringup.summary import summarise
 from agent.bringup.writer import Machine
 from agent.console.exits import Exit
 from agent.console.terminal import complain, show, show_either
+from ovs_flows.errors import OvsError
+from store import journal
 from store.config import Config
 from store.errors import ConfigError
 from store.lock import change_lock
@@ -80,6 +82,8 @@ def change(
         machine = Machine()
         host = machine.observe(with_switch=not early)
         plan = _draw_up(config, host, resetting)
+        if not resetting:
+            host = replace(host, journal=replace(host.journal, restart_command=config.ovs.restart_command))
         ending = _carry_out(config, host, plan, machine, announce, force, confirm_within if plan.steps else None)
     lines = [] if plan.steps else [NOTHING_TO_DO]
     if confirm_within and plan.steps and not (ending.refusals or ending.outcome.error):
@@ -106,6 +110,13 @@ def _carry_out(
         network = Network()
     if not force and (refusals := guard.objections(plan.steps, host, network)):
         return Ending(Outcome(left=plan.steps), refusals)
+    if any(step.kind == Kind.OVS_RESTART for step in plan.steps):
+        try:
+            machine.restart_command(host.journal.restart_command)
+        except OvsError as error:
+            return Ending(Outcome(left=plan.steps, error=str(error)))
+    if host.journal.restart_command != journal.load().restart_command:
+        machine.save(host.journal)
     at_risk = rollback.at_risk(plan.steps, host, network)
     checkpoint.discard()
     if seconds:

@@ -21,6 +21,7 @@ VFS_AT_ONCE = 8
 
 class Machine:
     save, commit = staticmethod(journal.save), staticmethod(ovs.commit)
+    restart_command = staticmethod(service.restart_command)
     clock, sleep = staticmethod(time.monotonic), staticmethod(time.sleep)
 
     def __init__(self) -> None:

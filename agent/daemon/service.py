@@ -26,8 +26,8 @@ from agent.daemon.settings import Settings, metrics_of
 from agent.daemon.state import SharedState, State
 from agent.daemon.timeline import Observation
 from agent.daemon.vm_job import VmJob
+from ovs_flows import database
 from ovs_flows.errors import OvsError
-from ovs_flows.rpc import run_directory
 from store.config import Config, MetricsConfig
 from store.errors import ConfigError, StoreError
 from switchdev.errors import HostError
@@ -91,7 +91,7 @@ class Service:
                 stack.enter_context(contextlib.closing(events.Subscription(selector, subscribe, changed)))
                 for subscribe, changed in (
                     (events.subscribe_to_links, self._on_link_change),
-                    (lambda: events.subscribe_to_database(run_directory() / "db.sock"), self._on_change),
+                    (lambda: events.subscribe_to_database(database.socket_path()), self._on_change),
                 )
             ]
             self._server.start()

@@ -45,7 +45,7 @@ def install(cli: click.Command, root: Path, executable: Path | None, dry_run: bo
 def uninstall(cli: click.Command, root: Path, dry_run: bool, force: bool) -> Exit:
     recorded = manifest.load(root)
     if not recorded:
-        _refuse_beside_package(root, "Remove it with: apt remove inhw")
+        _refuse_beside_package(root, "Remove it with: apt remove inhw (dnf on RHEL)")
     # With the package installed on top, the hook and the running units are now the package's.
     packaged = _has_package(root)
     if packaged:

@@ -100,14 +100,16 @@ def commands_for(host: HostState) -> Iterator[Command]:
         ("ip.txt", "ip -6 route show table all"),
         (DMESG, "dmesg"),
     ):
-        yield Command(member, tuple(line.split()))
+        # A connection could start a database that was stopped.
+        if member != OVS_DATABASE or host.switch:
+            yield Command(member, tuple(line.split()))
     yield _ovs_log()
     for bridge in host.switch.bridges if host.switch else ():
         yield Command(OPENFLOW, ("ovs-ofctl", "-O", "OpenFlow10,OpenFlow13,OpenFlow15", "dump-flows", bridge.name))
     for nic in inventory.eswitch_nics:
         yield Command("devlink.txt", ("devlink", "dev", "eswitch", "show", f"pci/{nic.pci}"))
     for name, port in inventory.eswitch_ports.items():
-        for option in ("-S",) if port.vf else ("-i", "-k", "-S"):
+        for option in ("-S",) if port.is_representor else ("-i", "-k", "-S"):
             yield Command("ethtool.txt", ("ethtool", option, name))
     for name in host.udp_tunnel_ports:
         yield Command("ethtool.txt", ("ethtool", "--show-tunnels", name))

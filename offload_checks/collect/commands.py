@@ -12,6 +12,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import NamedTuple
 
+from ovs_flows import appctl
+from ovs_flows.errors import OvsError
+
 MAX_OUTPUT = 64 << 20
 
 
@@ -60,7 +63,23 @@ def is_installed(program: str) -> bool:
     return shutil.which(program, path=_path()) is not None
 
 
+def _ask_vswitchd(arguments: Sequence[str], timeout: float) -> Output:
+    """What ovs-appctl does, for a host whose Open vSwitch has its tools in a container."""
+    parts, size, deadline = [], 0, time.monotonic() + timeout
+    try:
+        for part in appctl.stream(*arguments, timeout=timeout):
+            parts.append(part)
+            if (size := size + len(part)) > MAX_OUTPUT:
+                return Output("".join(parts), f"cut off after {MAX_OUTPUT >> 20} MiB")
+    except OvsError as error:
+        late = time.monotonic() >= deadline
+        return Output("".join(parts), f"did not finish in {timeout:g} s" if late else str(error), late)
+    return Output("".join(parts))
+
+
 def run(arguments: Sequence[str], timeout: float) -> Output:
+    if arguments[0] == "ovs-appctl":
+        return _ask_vswitchd(arguments[1:], timeout)
     environment = os.environ | {"LC_ALL": "C", "PATH": _path()}
     try:
         process = subprocess.Popen(

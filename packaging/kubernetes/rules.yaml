@@ -61,6 +61,20 @@ spec:
             sum without (path) (job_path:inhw_port_packets:rate1m{path="hardware"})
             / (sum without (path) (job_path:inhw_port_packets:rate1m) > 0)
 
+        # Hosts are grouped by all four versions, so that a canary has a series of its own.
+        - record: version_path:inhw_port_packets:rate1m
+          expr: |
+            sum by (job, kernel, driver, firmware, ovs, path) (
+              instance_path:inhw_port_packets:rate1m
+              * on (job, instance) group_left (kernel, driver, firmware, ovs)
+              topk by (job, instance) (1, inhw_host_info)
+            )
+
+        - record: version:inhw_offload:ratio_rate1m
+          expr: |
+            sum without (path) (version_path:inhw_port_packets:rate1m{path="hardware"})
+            / (sum without (path) (version_path:inhw_port_packets:rate1m) > 0)
+
         # Not rate(inhw_software_packets_total[1m]): that counter moves once a scan,
         # and a busy host may scan less than once a minute.
         - record: instance_cause:inhw_software_packets:rate

@@ -1,6 +1,6 @@
 """What a config says. Each field is a key; its annotation holds the check that the reader runs on it."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Annotated, Any
 
 from store.config import function_names, values
@@ -120,13 +120,15 @@ class TunnelConfig:
 @dataclass(frozen=True)
 class OvsConfig:
     tc_policy: Annotated[str, values.one_of("none", "skip_sw", "skip_hw")] | None = None
+    restart_command: tuple[Annotated[str, values.argument], ...] = ()
     max_idle: Annotated[int, values.within(500, 2**31 - 1)] | None = None  # milliseconds
     flow_limit: Annotated[int, values.within(1, 2**31 - 1)] | None = None
 
     @property
     def other_config(self) -> dict[str, str]:
         """As Open vSwitch spells them."""
-        return {key.replace("_", "-"): str(value) for key, value in asdict(self).items() if value is not None}
+        options = {"tc-policy": self.tc_policy, "max-idle": self.max_idle, "flow-limit": self.flow_limit}
+        return {key: str(value) for key, value in options.items() if value is not None}
 
 
 @dataclass(frozen=True)

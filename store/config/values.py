@@ -154,3 +154,9 @@ def path(text: str) -> str:
     if not text.startswith("/") or "\0" in text:
         raise ValueError(f"{text!r} is not an absolute path. Start it with '/'.")
     return text
+
+
+def argument(value: str) -> str:
+    if not value or not value.isprintable():
+        raise ValueError(f"found {value!r}. Write the program and each argument as printable text of its own.")
+    return value

@@ -107,7 +107,6 @@ def enable_a_pair(host):
     assert "<teaming type='persistent'/>" in host.sh("virsh dumpxml guest").out
 
 
-@pytest.mark.core
 def test_the_deb_brings_a_host_with_only_python_3_9_to_offload(host, offloading):
     assert host.sh("cd /usr/bin; ls python3.*[0-9]").out.split() == ["python3.9"]
     assert host.json("inhw check --json")["status"] == "fine"

@@ -200,6 +200,9 @@ class SimulatedHost:
         self.offloading |= world.options.get("hw-offload") == "true"
         self._count(settings[0][0], before=False)
 
+    def restart_command(self, configured):
+        return configured
+
     def write(self, host, key, value):
         self._count(key, before=True)
         card, device = self.world.cards.get(key.pci), self.world.devices.get(name_of(key))

@@ -63,7 +63,7 @@ def _lost_with_port(host: Observed, key: Key, spec: State) -> Iterable[Key]:
 
 
 def _restart(host: Observed, key: Key, value: bool) -> None:
-    service.restart()
+    service.restart(host.journal.restart_command)
     _announce_members(host, needed(host.switch).port)
 
 
