@@ -1,5 +1,7 @@
 """The `inhw` command: finds the subcommand and turns failures into a message and an exit status."""
 
+from __future__ import annotations
+
 import importlib
 import io
 import pkgutil
@@ -30,7 +32,7 @@ class LazyGroup(click.Group):
         return command
 
 
-@click.group("inhw", cls=LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group("inhw", cls=LazyGroup, context_settings={"help_option_names": ["--help", "-h"]})
 @click.version_option(package_name="inhw", message="inhw %(version)s")
 def cli() -> None:
     """Bring Open vSwitch to hardware offload, and say which flows run on the CPU and why.

@@ -1,5 +1,7 @@
 """libvirt-python, with its errors turned into ours. It is an extra, so it is imported on first use."""
 
+from __future__ import annotations
+
 import contextlib
 import functools
 import json
@@ -184,7 +186,7 @@ class Connection(contextlib.AbstractContextManager["Connection"]):
         with self._domain(uuid, "saving") as domain:
             domain.save(path) if path else domain.managedSave()
 
-    def migrate(self, uuid: str, destination: "Connection", flags: list[str], parameters: dict[str, Any]) -> None:
+    def migrate(self, uuid: str, destination: Connection, flags: list[str], parameters: dict[str, Any]) -> None:
         """Flags and parameters go by the ends of their names in libvirt."""
         with self._domain(uuid, "migrating") as domain:
             domain.migrate3(

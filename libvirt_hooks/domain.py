@@ -1,8 +1,10 @@
 """Reading a domain's XML."""
 
+from __future__ import annotations
+
 import re
 from dataclasses import dataclass, field
-from enum import StrEnum
+from enum import Enum
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
@@ -14,11 +16,13 @@ VF_ALIAS = "ua-inhw-vf-"
 ADDRESS_PARTS = ("domain", "bus", "slot", "function")
 
 
-class Teaming(StrEnum):
+class Teaming(str, Enum):
     """Who unplugs the VF for a migration."""
 
     AGENT = "agent"
     TRANSIENT = "transient"  # QEMU, through libvirt's transient teaming
+
+    __str__ = str.__str__
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """Changing a domain's XML. minidom keeps other people's namespace prefixes and comments, which ElementTree loses."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Mapping, Sequence
 from xml.dom import minidom
@@ -86,7 +88,7 @@ def with_vfs(xml: str | bytes, vfs: Mapping[str, str]) -> str:
 
 
 def _address(vf: str) -> dict[str, str]:
-    return {part: f"0x{value}" for part, value in zip(ADDRESS_PARTS, re.split(r"[:.]", vf), strict=True)}
+    return {part: f"0x{value}" for part, value in zip(ADDRESS_PARTS, re.split(r"[:.]", vf))}
 
 
 def _root(xml: str | bytes) -> Element:

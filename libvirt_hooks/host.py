@@ -1,5 +1,7 @@
 """The real host behind `interfaces.Host`: pool VFs, their ports and their rules."""
 
+from __future__ import annotations
+
 import time
 from collections.abc import Callable, Collection, Sequence
 

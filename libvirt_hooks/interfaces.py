@@ -1,5 +1,7 @@
 """What the reconciler and the hooks need of the host and of libvirt."""
 
+from __future__ import annotations
+
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Protocol

@@ -4,6 +4,8 @@ Hooks change the ledger at any time, so each step is taken under its lock, and o
 that the decision saw. The ledger is read before libvirt is asked, so libvirt's answer is never the older of the two.
 """
 
+from __future__ import annotations
+
 import logging
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -221,29 +223,28 @@ class Reconciler:
         return True
 
     def _act(self, file: LeaseFile, pair: _Pair, lease: Lease, step: Step) -> None:
-        match step:
-            case Phase():
-                file.write(file.ledger.with_lease(replace(lease, phase=step, since=self._clock())))
-            case Steering():
-                self._host.steer(lease, step)
-                if step is not pair.seen.steering:
-                    logger.info("%s: delivering to %s", pair, step)
-            case Action.CONNECT:
-                self._host.connect(lease)
-            case Action.ANNOUNCE:
-                self._host.announce(lease)
-            case Action.PROBE:
-                self._host.probe(lease)
-            case Action.GIVE_UP:
-                detail = f"no driver in the guest took the VF in {DRIVER_SECONDS:.0f} s"
-                self._cool_down(file, pair, Reason.NO_DRIVER, detail)
-            case Action.RELEASE:
-                if release(file, self._host, lease):
-                    logger.info("%s: returned VF %s", pair, lease.vf)
-            case Action.EVICT:
-                logger.warning("%s: its VF %s was passed to another guest without inhw", pair, lease.vf)
-                self._host.disconnect(lease.vf)
-                file.write(file.ledger.without_lease(lease.vf))
+        if isinstance(step, Phase):
+            file.write(file.ledger.with_lease(replace(lease, phase=step, since=self._clock())))
+        elif isinstance(step, Steering):
+            self._host.steer(lease, step)
+            if step is not pair.seen.steering:
+                logger.info("%s: delivering to %s", pair, step)
+        elif step is Action.CONNECT:
+            self._host.connect(lease)
+        elif step is Action.ANNOUNCE:
+            self._host.announce(lease)
+        elif step is Action.PROBE:
+            self._host.probe(lease)
+        elif step is Action.GIVE_UP:
+            detail = f"no driver in the guest took the VF in {DRIVER_SECONDS:.0f} s"
+            self._cool_down(file, pair, Reason.NO_DRIVER, detail)
+        elif step is Action.RELEASE:
+            if release(file, self._host, lease):
+                logger.info("%s: returned VF %s", pair, lease.vf)
+        elif step is Action.EVICT:
+            logger.warning("%s: its VF %s was passed to another guest without inhw", pair, lease.vf)
+            self._host.disconnect(lease.vf)
+            file.write(file.ledger.without_lease(lease.vf))
 
     def _hotplug(self, hypervisor: Hypervisor, pair: _Pair, lease: Lease, step: Step) -> None:
         assert pair.domain is not None

@@ -4,8 +4,11 @@ The guest sends on the VF when it can, and while it has a VF it discards all tha
 can't see when the guest changes over, so it delivers to both until the guest's own frames show which it uses.
 """
 
+from __future__ import annotations
+
 from dataclasses import dataclass
-from enum import Enum, StrEnum, auto
+from enum import Enum, auto
+from typing import Union
 
 from ovs_flows.steering import Installed, Steering
 from store.leases import Lease, Phase
@@ -18,7 +21,7 @@ COUNTERS_SECONDS = 1.0
 PROBE_SECONDS = 2.0
 
 
-class Reason(StrEnum):
+class Reason(str, Enum):
     """Why a pair is on virtio. These are published, as a metric's label."""
 
     DISABLED = "disabled"
@@ -29,6 +32,8 @@ class Reason(StrEnum):
     PLUG_FAILED = "plug-failed"
     NO_FAILOVER = "no-failover"
     NO_FREE_VF = "no-free-vf"
+
+    __str__ = str.__str__
 
 
 class Action(Enum):
@@ -45,7 +50,7 @@ class Action(Enum):
 
 
 # A state to steer to, or a phase to record, is a step too.
-Step = Action | Steering | Phase
+Step = Union[Action, Steering, Phase]
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """A pool VF, as sysfs and its PF show it."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 
 from store import journal

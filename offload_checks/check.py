@@ -1,10 +1,13 @@
 """One whole check: the samples, the wait between them, and the trace around them."""
 
+from __future__ import annotations
+
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from typing import Optional
 
 from offload_checks.analysis.acceptance import STRICT, Policy
 from offload_checks.analysis.assessment import Report, assess, rests_on_fresh_counters
@@ -20,7 +23,7 @@ from ovs_flows.errors import OvsError
 from switchdev.errors import HostError
 
 _DETRACED = 50  # flows
-_Take = Callable[[float, Callable[[float], None]], tuple[Sample | None, Sample]]
+_Take = Callable[[float, Callable[[float], None]], tuple[Optional[Sample], Sample]]
 
 
 def watch(

@@ -1,5 +1,7 @@
 """ovs-vswitchd's control socket: what `ovs-appctl` talks to."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Iterator
 from pathlib import Path

@@ -1,5 +1,7 @@
 """Changing bridges, ports and options in one transaction, and telling ours from other people's."""
 
+from __future__ import annotations
+
 import json
 from dataclasses import dataclass, field, replace
 

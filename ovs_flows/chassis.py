@@ -1,5 +1,7 @@
 """What a chassis knows of OVN without its databases, all from the local Open vSwitch database."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 
 from ovs_flows.model import Bridge, Switch

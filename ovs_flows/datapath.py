@@ -3,6 +3,8 @@
 Nothing here fails: text from a paste may be cut off anywhere, and newer releases add names.
 """
 
+from __future__ import annotations
+
 import re
 from typing import NamedTuple
 

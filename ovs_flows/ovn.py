@@ -1,5 +1,7 @@
 """Finds OVN's databases, and the keys to them, where ovn-controller does."""
 
+from __future__ import annotations
+
 import os
 import re
 from pathlib import Path

@@ -1,5 +1,7 @@
 """The database side of a pair: libvirt's tap, and the ports that a lease adds beside it."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field

@@ -1,5 +1,7 @@
 """Reads chosen rows of an OVSDB database that may be on another host, such as OVN's. It never writes or monitors."""
 
+from __future__ import annotations
+
 import queue
 import re
 import socket
@@ -57,7 +59,7 @@ def _addresses(host: str, port: int, timeout: float) -> list[Any]:
     try:
         found = answer.get(timeout=timeout)
     except queue.Empty:
-        raise TimeoutError from None
+        raise socket.timeout from None
     if isinstance(found, OSError):
         raise found
     return found
@@ -109,7 +111,7 @@ class _Server(Connection):
 
     def _unavailable(self, error: OSError) -> OvsUnavailable:
         reason = error.strerror or str(error)
-        if isinstance(error, TimeoutError | BlockingIOError):
+        if isinstance(error, (socket.timeout, BlockingIOError)):
             reason = "no answer in time"
         elif isinstance(error, ssl.SSLCertVerificationError):
             reason = f"its certificate is not trusted ({error.verify_message})"
@@ -160,7 +162,7 @@ class Database:
         results = []
         if operations:
             results = transact_on(self._server.until(self._deadline), self._name, list(operations.values()))
-        rows = {position: result["rows"] for position, result in zip(operations, results, strict=True)}
+        rows = {position: result["rows"] for position, result in zip(operations, results)}
         return [rows.get(position, []) for position in range(len(wanted))]
 
     def rows(self, table: str, columns: Sequence[str], *where: Condition) -> list[Row]:

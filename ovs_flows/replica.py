@@ -1,5 +1,7 @@
 """A copy of the host's bridges in a sandbox, where rules can be changed and packets traced. The host is only read."""
 
+from __future__ import annotations
+
 import re
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -181,7 +183,7 @@ def _rules(runs: Iterable[str], bridge: str) -> Iterator[Rule]:
 @contextmanager
 def replica(bridge: str) -> Iterator[Replica]:
     """All of the kernel's bridges are copied, since patch ports and shared tunnel devices lead from one to another."""
-    tables = dict(zip(COLUMNS, database.read_tables(COLUMNS), strict=True))
+    tables = dict(zip(COLUMNS, database.read_tables(COLUMNS)))
     with sandbox() as box:
         try:
             copy = Replica(box, tables, bridge)

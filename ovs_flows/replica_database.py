@@ -1,5 +1,7 @@
 """The part of the Open vSwitch database that decides how packets are translated, recast for a dummy datapath."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Mapping
 from typing import Any
 

@@ -4,6 +4,8 @@ The `ovs` package has a client for this, but as installed from a package index i
 time, which takes minutes for a full flow dump, and its calls wait for ever on a stopped daemon.
 """
 
+from __future__ import annotations
+
 import json
 import os
 import re
@@ -13,7 +15,7 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from ovs_flows.errors import OvsError, OvsUnavailable
 
@@ -37,9 +39,9 @@ def run_directory() -> Path:
 def unavailable(daemon: str, path: Path, error: OSError) -> OvsUnavailable:
     if isinstance(error, PermissionError):
         return OvsUnavailable(f"{daemon}: this user may not open {path}. Run inhw as root.")
-    if isinstance(error, TimeoutError | BlockingIOError):
+    if isinstance(error, (socket.timeout, BlockingIOError)):
         return OvsUnavailable(f"{daemon} did not answer in time. See whether it hangs: systemctl status {daemon}")
-    if isinstance(error, FileNotFoundError | ConnectionRefusedError):
+    if isinstance(error, (FileNotFoundError, ConnectionRefusedError)):
         return OvsUnavailable(f"{daemon} is not running ({path}: {error.strerror}). {START_HINT}")
     return OvsUnavailable(f"{daemon}: the connection broke ({error}). If it was restarting, try again.")
 
@@ -74,7 +76,7 @@ class Connection:
     def _unavailable(self, error: OSError) -> OvsUnavailable:
         return unavailable(self._daemon, self._path, error)
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> Connection:
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -139,7 +141,7 @@ class Connection:
         try:
             if not self._inbox:
                 self._receive(time.monotonic() + 0.001)
-        except TimeoutError:
+        except socket.timeout:
             pass
         except OSError as error:
             raise self._unavailable(error) from error
@@ -153,7 +155,7 @@ class Connection:
 
     def _receive(self, deadline: float) -> None:
         if (left := deadline - time.monotonic()) <= 0:
-            raise TimeoutError
+            raise socket.timeout
         self._socket.settimeout(left)
         if not (data := self._socket.recv(1 << 20)):
             raise ConnectionResetError("closed by the peer")

@@ -7,11 +7,13 @@ So NORMAL alone decides which frames the VM may have, and a change of state only
 Patch ports leave no trace in datapath flows, so they cost no offload.
 """
 
+from __future__ import annotations
+
 import re
 import zlib
 from collections.abc import Iterable
 from dataclasses import dataclass
-from enum import StrEnum
+from enum import Enum
 
 COOKIE_MARK = 0x6877
 OWNER_MASK = 0xFFFF_FFFF_FFFF_0000
@@ -21,10 +23,12 @@ UNICAST = "00:00:00:00:00:00/01:00:00:00:00:00"
 _FLOW = re.compile(r"cookie=(0x\w+), duration=([\d.]+)s,.*? n_packets=(\d+),(.*?) ?actions=(.*)")
 
 
-class Steering(StrEnum):
+class Steering(str, Enum):
     TAP = "tap"
     BOTH = "both"
     VF = "vf"
+
+    __str__ = str.__str__
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """Which release of Open vSwitch a version string, or a line of saved text, stands for."""
 
+from __future__ import annotations
+
 import re
 from dataclasses import replace
 

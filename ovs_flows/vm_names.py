@@ -1,5 +1,7 @@
 """Which VM or pod is behind each port."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 
 from ovs_flows.model import Switch

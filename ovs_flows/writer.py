@@ -1,5 +1,7 @@
 """The operations that write the Open vSwitch database (RFC 7047), and waiting until they have taken effect."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Mapping
 from typing import Any
 

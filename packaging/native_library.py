@@ -1,5 +1,7 @@
 """Compiles the optional decoder. As a script: native_library.py SOURCE LIBRARY."""
 
+from __future__ import annotations
+
 import os
 import shlex
 import subprocess

@@ -1,5 +1,7 @@
 """What the service has recorded: fallbacks, and changes of version. Times are seconds since the epoch."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

@@ -3,9 +3,12 @@
 An entry is written before the change that it describes, so a crash never leaves a change unrecorded.
 """
 
+from __future__ import annotations
+
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Union
 
 from store import state_file
 from store.errors import StoreError
@@ -14,7 +17,7 @@ PATH = Path("/var/lib/inhw/journal.json")
 BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 VERSION = 1
 
-Value = bool | int | str | None
+Value = Union[bool, int, str, None]
 
 
 @dataclass(frozen=True)
@@ -54,7 +57,7 @@ class Journal:
     # The PFs whose VFs are an orchestrator's. `reset` reads no config, and must leave them alone too.
     external_vfs: tuple[str, ...] = ()
 
-    def recording(self, changes: Iterable[Change]) -> "Journal":
+    def recording(self, changes: Iterable[Change]) -> Journal:
         """Add changes. A setting that is changed again keeps its first original."""
         entries = {change.key: change for change in self.changes}
         for change in changes:
@@ -62,7 +65,7 @@ class Journal:
             entries[change.key] = replace(known, written=tuple(dict.fromkeys((*known.written, *change.written))))
         return replace(self, changes=tuple(entries.values()))
 
-    def in_boot(self, boot_id: str) -> "Journal":
+    def in_boot(self, boot_id: str) -> Journal:
         """What still holds in this boot: the kernel's settings went back to their defaults with the last one."""
         if boot_id == self.boot_id:
             return self

@@ -4,10 +4,12 @@ A lease is written before its VF is touched and removed after the VF is clean, s
 Times are the monotonic clock's, which every process shares until the next boot.
 """
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
-from enum import StrEnum
+from enum import Enum
 from pathlib import Path
 
 from store import journal, lease_locks, state_file
@@ -18,7 +20,7 @@ PATH = Path("/var/lib/inhw/leases.json")
 VERSION = 1
 
 
-class Phase(StrEnum):
+class Phase(str, Enum):
     RESERVED = "reserved"  # by a hook, for a VM that is on its way here
     IDLE = "idle"  # the VM runs here, without the VF
     PLUGGING = "plugging"  # libvirt may be attaching it
@@ -26,6 +28,8 @@ class Phase(StrEnum):
     UNDRIVEN = "undriven"  # plugged, but no guest driver has it
     UNPLUGGING = "unplugging"  # the guest was asked, and may answer at any time
     RELEASING = "releasing"
+
+    __str__ = str.__str__
 
 
 @dataclass(frozen=True)
@@ -96,7 +100,7 @@ class Ledger:
     def holder_of(self, vf: str) -> Lease | None:
         return next((lease for lease in self.leases if lease.vf == vf), None)
 
-    def with_lease(self, lease: Lease) -> "Ledger":
+    def with_lease(self, lease: Lease) -> Ledger:
         """Add a lease or change its phase. This is the only way in, so no VF and no pair ever has two."""
         known = self.holder_of(lease.vf)
         if known != self.lease_of(lease.domain, lease.mac):
@@ -108,20 +112,20 @@ class Ledger:
             return replace(self, leases=tuple(lease if each is known else each for each in self.leases))
         return replace(self, leases=(*self.leases, lease), last_leased=lease.vf)
 
-    def without_lease(self, vf: str) -> "Ledger":
+    def without_lease(self, vf: str) -> Ledger:
         return replace(self, leases=tuple(lease for lease in self.leases if lease.vf != vf))
 
-    def with_guest(self, domain: str, guest: Guest | None) -> "Ledger":
+    def with_guest(self, domain: str, guest: Guest | None) -> Ledger:
         others = {uuid: each for uuid, each in self.guests.items() if uuid != domain}
         return replace(self, guests=others | {domain: guest} if guest else others)
 
-    def starting_migration(self, domain: str, now: float) -> "Ledger":
+    def starting_migration(self, domain: str, now: float) -> Ledger:
         guest = self.guests.get(domain)
         if guest is None or guest.migrating_since is not None:
             return self
         return self.with_guest(domain, replace(guest, migrating_since=now))
 
-    def ending_migration(self, domain: str, result: str, now: float) -> "Ledger":
+    def ending_migration(self, domain: str, result: str, now: float) -> Ledger:
         """The hook and the service may each see the end. Only the first counts it."""
         guest = self.guests.get(domain)
         if guest is None or guest.migrating_since is None:
@@ -129,11 +133,11 @@ class Ledger:
         counted = self.counting_migration(result, now - guest.migrating_since)
         return counted.with_guest(domain, replace(guest, migrating_since=None))
 
-    def counting_migration(self, result: str, seconds: float) -> "Ledger":
+    def counting_migration(self, result: str, seconds: float) -> Ledger:
         tally = self.migrations.get(result, Tally())
         return replace(self, migrations=self.migrations | {result: Tally(tally.count + 1, tally.seconds + seconds)})
 
-    def in_boot(self, boot_id: str) -> "Ledger":
+    def in_boot(self, boot_id: str) -> Ledger:
         """No VM outlives a boot. A drain does, since NIC maintenance often takes one."""
         return self if boot_id == self.boot_id else Ledger(boot_id=boot_id, drained=self.drained)
 

@@ -1,18 +1,21 @@
 """Locks between processes. The kernel drops each when its holder dies, so none needs cleaning up after `kill -9`."""
 
+from __future__ import annotations
+
 import fcntl
 import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Optional
 
 from store.errors import LockBusy, StoreError
 
 PATH = Path("/run/inhw/change.lock")
 POLL_SECONDS = 0.02
 
-OnWait = Callable[[str], None] | None
+OnWait = Optional[Callable[[str], None]]
 
 
 @contextmanager

@@ -1,5 +1,7 @@
 """A versioned JSON file of inhw's state. One that can't be read is an error, and is never taken for empty."""
 
+from __future__ import annotations
+
 from pathlib import Path
 from typing import TypeVar
 

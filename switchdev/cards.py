@@ -1,5 +1,7 @@
 """Which card a NIC is, and whether bring-up can use it."""
 
+from __future__ import annotations
+
 from switchdev.drivers import all_drivers, driver_of
 from switchdev.model import Nic
 

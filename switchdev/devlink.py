@@ -1,5 +1,7 @@
 """devlink: the eswitch, its ports, the driver's parameters and its health reporters."""
 
+from __future__ import annotations
+
 import errno
 import sys
 from collections import defaultdict

@@ -1,5 +1,7 @@
 """Failures to read or change the host."""
 
+from __future__ import annotations
+
 
 class HostError(Exception):
     """The kernel refused a request or could not be asked. The message is written for the operator."""

@@ -37,7 +37,7 @@ def statistics(name: str) -> dict[str, int]:
     reply = _ioctl(name, struct.pack("II", GSTATS, len(names)), 8 * (len(names) + SPARE_ENTRIES))
     if struct.unpack_from("I", reply, 4)[0] != len(names):
         raise HostError(f"{name}: its counters changed while they were read. Try again.", errno.EAGAIN)
-    return dict(zip(names, struct.unpack_from(f"{len(names)}Q", reply, 8), strict=True))
+    return dict(zip(names, struct.unpack_from(f"{len(names)}Q", reply, 8)))
 
 
 def driver_info(name: str) -> tuple[str, str, str]:

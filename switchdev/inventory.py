@@ -1,5 +1,7 @@
 """Observing the host's NICs: sysfs, rtnetlink, devlink and ethtool, joined."""
 
+from __future__ import annotations
+
 import errno
 from collections.abc import Callable, Sequence
 from dataclasses import replace

@@ -1,5 +1,7 @@
 """pyroute2's socket, for changing links, addresses and routes, with its errors turned into ours."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any

@@ -1,5 +1,7 @@
 """Network devices and their addresses."""
 
+from __future__ import annotations
+
 import struct
 from collections import defaultdict
 from collections.abc import Mapping

@@ -3,12 +3,14 @@
 Support bundles store these, so a new field needs a default and an old one keeps its name.
 """
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Union
 
-ParamValue = bool | int | str
+ParamValue = Union[bool, int, str]
 # "unsupported": the feature is fixed off, as in a driver built without tc offload.
 TcOffload = Literal["on", "off", "unsupported"]
 # Devlink parameters that bring-up treats specially, on any driver that has them.
@@ -24,7 +26,7 @@ class LinkStatistics(NamedTuple):
     tx_dropped: int = 0
     rx_missed: int = 0
 
-    def reversed(self) -> "LinkStatistics":
+    def reversed(self) -> LinkStatistics:
         """The same traffic as the other end of the link counts it."""
         return LinkStatistics(self.tx_packets, self.rx_packets, self.tx_bytes, self.rx_bytes)
 
@@ -154,7 +156,7 @@ class Nic:
     def may_have_eswitch(self) -> bool:
         return self.eswitch is not None or self.eswitch_hidden
 
-    def shares_card(self, other: "Nic") -> bool:
+    def shares_card(self, other: Nic) -> bool:
         """An older mlx5 gives a port a switch id only in switchdev mode."""
         if self.switch_id and other.switch_id:
             return self.switch_id == other.switch_id

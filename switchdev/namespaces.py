@@ -1,5 +1,7 @@
 """Finding the host's other network namespaces, and working in one."""
 
+from __future__ import annotations
+
 import ctypes
 import os
 import re

@@ -3,11 +3,13 @@
 Each value keeps the kernel's own message about it, from which `put_back` can make it again.
 """
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from ipaddress import ip_interface
-from typing import NamedTuple
+from typing import NamedTuple, Union
 
 from switchdev.namespaces import Namespace
 
@@ -73,7 +75,7 @@ class Route:
         return self.text.startswith("nexthop ")
 
 
-Thing = Device | Address | Route
+Thing = Union[Device, Address, Route]
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """Reading what stands on the host's network devices, in every namespace and every routing table."""
 
+from __future__ import annotations
+
 import errno
 import socket
 import struct
@@ -98,7 +100,7 @@ def _read_devices(namespace: int, host_ids: Ids, host_descriptor: int | None) ->
     parsed = [(links.IFINFO.unpack_from(each), netlink.attributes(each, links.IFINFO.size)) for each in messages]
     ids = {index: DeviceId(netlink.text(found[links.IFNAME]), namespace) for (index, _), found in parsed}
     devices = []
-    for message, ((index, flags), found) in zip(messages, parsed, strict=True):
+    for message, ((index, flags), found) in zip(messages, parsed):
         info = netlink.attributes(found.get(links.LINKINFO, b""))
         kind, data = netlink.text(info.get(links.INFO_KIND, b"")), netlink.attributes(info.get(links.INFO_DATA, b""))
         nsid = found.get(links.LINK_NETNSID)

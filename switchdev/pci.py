@@ -1,5 +1,7 @@
 """PCI functions and SR-IOV, through sysfs."""
 
+from __future__ import annotations
+
 from switchdev import sysfs
 from switchdev.errors import HostError
 from switchdev.model import Nic, Vf

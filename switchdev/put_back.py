@@ -1,5 +1,7 @@
 """Making devices, addresses and routes again from the kernel's own messages about them, as `ip route restore` does."""
 
+from __future__ import annotations
+
 import struct
 import time
 from collections.abc import Iterable, Iterator, Mapping

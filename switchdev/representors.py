@@ -1,5 +1,7 @@
 """Telling a PF's uplink and representors apart by `phys_port_name`, where devlink doesn't say."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Sequence
 from dataclasses import replace

@@ -1,5 +1,7 @@
 """Routes and neighbours."""
 
+from __future__ import annotations
+
 import errno
 import socket
 import struct

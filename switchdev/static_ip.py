@@ -1,5 +1,7 @@
 """The addresses and routes that someone has set, as against those that DHCP, a router or a routing daemon gave."""
 
+from __future__ import annotations
+
 import errno
 import socket
 import struct
@@ -36,9 +38,9 @@ class StaticRoute(NamedTuple):
         return self.to + (f" via {self.via}" if self.via else "") + (f" metric {self.metric}" if metric else "")
 
     @classmethod
-    def parse(cls, text: str) -> "StaticRoute":
+    def parse(cls, text: str) -> StaticRoute:
         to, *words = text.split()
-        given = dict(zip(words[::2], words[1::2], strict=True))
+        given = dict(zip(words[::2], words[1::2]))
         return cls(to, given.get("via"), int(given["metric"]) if "metric" in given else None)
 
 

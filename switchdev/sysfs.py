@@ -1,5 +1,7 @@
 """Reading and writing the kernel's attribute files."""
 
+from __future__ import annotations
+
 import os
 from pathlib import Path
 

@@ -1,5 +1,7 @@
 """Whether a VF is in use, and by whom. Bring-up, the VM pool, selftest and status all ask here."""
 
+from __future__ import annotations
+
 import os
 import re
 from collections.abc import Collection, Mapping

@@ -1,5 +1,7 @@
 """What the last `apply` left in place as inhw's own. The service puts back nothing else, whatever its config says."""
 
+from __future__ import annotations
+
 from dataclasses import fields
 
 from agent.bringup.observe import Observed

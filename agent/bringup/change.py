@@ -1,5 +1,7 @@
 """What `plan`, `apply`, `reset` and `confirm` share: showing a plan, and carrying it out under the lock."""
 
+from __future__ import annotations
+
 import contextlib
 import signal
 from collections.abc import Iterator, Sequence

@@ -3,10 +3,12 @@
 It is kept beside the locks, so a reboot forgets it, as it does the kernel's settings.
 """
 
+from __future__ import annotations
+
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from enum import StrEnum
+from enum import Enum
 from pathlib import Path
 
 from agent.bringup.settings import setting_of
@@ -22,12 +24,14 @@ UNIT = "inhw-rollback-{}.service"  # its timer's, by the pid
 LOCK_WAIT_SECONDS = 60
 
 
-class Phase(StrEnum):
+class Phase(str, Enum):
     APPLYING = "applying"
     WAITING = "waiting"
     ROLLING_BACK = "rolling-back"
     CONFIRMED = "confirmed"
     ROLLED_BACK = "rolled-back"
+
+    __str__ = str.__str__
 
 
 @dataclass(frozen=True)
@@ -38,7 +42,7 @@ class _SavedState:
     absent: bool = False
 
     @classmethod
-    def of(cls, state: State) -> "_SavedState":
+    def of(cls, state: State) -> _SavedState:
         if isinstance(state, BridgeSpec):
             return cls(bridge=state)
         if isinstance(state, PortSpec):
@@ -58,7 +62,7 @@ class SavedStep:
     after: _SavedState
 
     @classmethod
-    def of(cls, step: Step) -> "SavedStep":
+    def of(cls, step: Step) -> SavedStep:
         return cls(step.key, step.target, _SavedState.of(step.before), _SavedState.of(step.after))
 
     @property

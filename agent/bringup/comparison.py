@@ -1,8 +1,10 @@
 """The plan for as much of a config as fits the host. `apply` refuses the whole config where the service must go on."""
 
+from __future__ import annotations
+
 from collections.abc import Container
 from dataclasses import dataclass, fields, replace
-from typing import Any
+from typing import Any, Union
 
 from agent.bringup.observe import Observed, needed
 from agent.bringup.planner import plan
@@ -15,7 +17,7 @@ from store.config import Config
 from store.errors import ConfigError
 from switchdev.errors import HostError
 
-Misfit = ConfigError | HostError
+Misfit = Union[ConfigError, HostError]
 
 
 @dataclass(frozen=True)

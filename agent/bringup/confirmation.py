@@ -4,6 +4,8 @@ The rollback is not theirs to do. `agent/daemon/rollback_timer.py` does it in a 
 the command, its terminal and its login session.
 """
 
+from __future__ import annotations
+
 import os
 import select
 import signal

@@ -1,5 +1,7 @@
 """One whole change to the host: plan it, take the steps, and roll them back if one fails."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass, field, replace
 
 from agent.bringup.applied import applied_values

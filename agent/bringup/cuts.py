@@ -1,9 +1,12 @@
 """What each step of a plan does to the network devices that exist now."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from itertools import takewhile
+from typing import Optional
 
 from agent.bringup.datapath import abandoned
 from agent.bringup.observe import Observed, link_of, nic_of, vf_of
@@ -48,7 +51,7 @@ def cuts(steps: Sequence[Step], host: Observed) -> list[Cut]:
     return found
 
 
-Harms = Iterator[tuple[str | None, Harm]]
+Harms = Iterator[tuple[Optional[str], Harm]]
 
 
 def _of_nic(step: Step, host: Observed) -> Harms:

@@ -1,5 +1,7 @@
 """A plan being written, and the host as it will be once the steps so far are taken."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Any

@@ -1,5 +1,7 @@
 """Taking steps: read, record, write, read back; and undoing them in reverse when one fails."""
 
+from __future__ import annotations
+
 import errno
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -47,7 +49,7 @@ class Run:
         self._undo: list[Step] = []
 
     @classmethod
-    def resumed(cls, host: Observed, machine: Machine, start: Observed, undo: Sequence[Step]) -> "Run":
+    def resumed(cls, host: Observed, machine: Machine, start: Observed, undo: Sequence[Step]) -> Run:
         """Another process's run, to be rolled back."""
         run = cls(host, machine)
         run._start, run._undo = start, list(undo)

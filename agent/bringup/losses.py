@@ -1,8 +1,11 @@
 """What others have on the devices that a plan cuts, and would therefore lose. It is pure."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from ipaddress import ip_address, ip_interface
+from typing import Optional
 
 from agent.bringup.cuts import Cut, Harm, cuts
 from agent.bringup.observe import Observed, link_of
@@ -20,7 +23,7 @@ class Loss:
     step: Step  # the first that harms it
 
 
-Found = Iterator[tuple[DeviceId, str, Thing | None]]
+Found = Iterator[tuple[DeviceId, str, Optional[Thing]]]
 
 
 def losses(steps: Sequence[Step], host: Observed, network: Network) -> list[Loss]:
@@ -81,21 +84,19 @@ class _Survey:
 
     def harmed_by(self, cut: Cut) -> Found:
         device = DeviceId(cut.device)
-        match cut.harm:
-            case Harm.ALL:
-                return self._everything(device, set())
-            case Harm.CARRIER:
-                return self._nexthops(device, set())
-            case Harm.IPV6:
-                return self._ipv6(device)
-            case Harm.ADDRESS:
-                return self._with_address(Address(device, cut.step.key.item or ""))
-            case Harm.MTU:
-                return self._larger_than(device, cut.mtu, set())
-            case Harm.PLACE:
-                return self._place(device)
-            case Harm.UNSEEN:
-                return iter([(device, "its device in another network namespace", None)])
+        if cut.harm is Harm.ALL:
+            return self._everything(device, set())
+        if cut.harm is Harm.CARRIER:
+            return self._nexthops(device, set())
+        if cut.harm is Harm.IPV6:
+            return self._ipv6(device)
+        if cut.harm is Harm.ADDRESS:
+            return self._with_address(Address(device, cut.step.key.item or ""))
+        if cut.harm is Harm.MTU:
+            return self._larger_than(device, cut.mtu, set())
+        if cut.harm is Harm.PLACE:
+            return self._place(device)
+        return iter([(device, "its device in another network namespace", None)])
 
     def _everything(self, device: DeviceId, seen: set[DeviceId]) -> Found:
         if device in seen or device not in self._network.device:

@@ -1,5 +1,7 @@
 """Everything that the planner decides on, and the devices in it that a setting's key names."""
 
+from __future__ import annotations
+
 import errno
 from collections.abc import Mapping
 from dataclasses import dataclass, field

@@ -1,5 +1,7 @@
 """How a change ended, as lines of text and as JSON."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -16,7 +18,7 @@ class Ending:
     put_back: Sequence[str] = ()  # others' devices, addresses and routes, after a rollback
     confirmed: bool | None = None  # None if no confirmation was asked for
 
-    def after(self, verdict: Checkpoint) -> "Ending":
+    def after(self, verdict: Checkpoint) -> Ending:
         if verdict.phase is Phase.CONFIRMED:
             return replace(self, confirmed=True)
         restored, lost = [saved.step for saved in verdict.restored], list(verdict.not_restored)

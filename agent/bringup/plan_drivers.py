@@ -1,5 +1,7 @@
 """Planning which VFs have a driver: none while the eswitch changes under them, and the host's own afterwards."""
 
+from __future__ import annotations
+
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 

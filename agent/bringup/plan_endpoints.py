@@ -1,5 +1,7 @@
 """Planning the tunnel endpoints' VLAN devices, and taking endpoints down from the top: routes, address, VLAN."""
 
+from __future__ import annotations
+
 from collections.abc import Collection
 from dataclasses import replace
 

@@ -6,6 +6,8 @@ the next, so that both ports of a bond are ready together. Where a driver refuse
 VFs, they are removed before it and created after it.
 """
 
+from __future__ import annotations
+
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import partial

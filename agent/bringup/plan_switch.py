@@ -1,5 +1,7 @@
 """Planning Open vSwitch: its offload options, bridges and ports, and the restart or clean-up that they call for."""
 
+from __future__ import annotations
+
 from agent.bringup.datapath import abandoned, on_datapath
 from agent.bringup.draft import Draft
 from agent.bringup.observe import REPRESENTOR, link_of

@@ -3,6 +3,8 @@
 `plan`, `apply`, `reset` and drift repair all use it. A reset is the plan for an empty config.
 """
 
+from __future__ import annotations
+
 from collections.abc import Container
 from dataclasses import dataclass
 from functools import partial

@@ -1,5 +1,7 @@
 """Finding drift, and repairing the part of it that nothing speaks against."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 

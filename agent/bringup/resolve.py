@@ -1,5 +1,7 @@
 """Matching a config to the host's devices, with every mismatch at once."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -87,12 +89,12 @@ def resolve(config: Config, host: Observed) -> Resolved:
     find = partial(host.inventory.find_nic, former_names=host.journal.aliases)
     found = [find(wanted.device) for wanted in config.nics]
     problems = list(repeats(((f"nic[{n}].device", nic and nic.pci) for n, nic in enumerate(found)), "List it once."))
-    for index, (wanted, nic) in enumerate(zip(config.nics, found, strict=True)):
+    for index, (wanted, nic) in enumerate(zip(config.nics, found)):
         if nic is None:
             problems.append((f"nic[{index}].device", _no_such_device(host, wanted.device)))
         else:
             problems += ((f"nic[{index}].{key}", text) for key, text in _nic_problems(host, wanted, nic))
-    nics = tuple((wanted, nic) for wanted, nic in zip(config.nics, found, strict=True) if nic)
+    nics = tuple((wanted, nic) for wanted, nic in zip(config.nics, found) if nic)
     bonds = tuple((bond, tuple(filter(None, map(find, bond.members)))) for bond in config.bonds)
     for index, (bond, members) in enumerate(bonds):
         problems += ((f"bond[{index}].{key}", text) for key, text in _bond_problems(host, bond, members, nics))

@@ -1,5 +1,7 @@
 """Which steps the service may take with nobody watching, and why it leaves each of the others."""
 
+from __future__ import annotations
+
 from dataclasses import replace
 from ipaddress import ip_interface
 from typing import Literal

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from enum import Enum, StrEnum
+from enum import Enum
+from typing import Union
 
 from ovs_flows.changes import BridgeSpec, PortSpec
 from store.journal import Key, Value
 
 
-class Kind(StrEnum):
+class Kind(str, Enum):
     """The kinds of setting that the planner has to name, because other steps depend on them."""
 
     PARAM = "param"
@@ -37,6 +38,8 @@ class Kind(StrEnum):
     OVS_RESTART = "ovs-restart"
     TC_SWEEP = "tc-sweep"
 
+    __str__ = str.__str__
+
 
 class Absent(Enum):
     """The value of a setting whose device doesn't exist, or not yet."""
@@ -45,7 +48,7 @@ class Absent(Enum):
 
 
 ABSENT = Absent.ABSENT
-State = Value | BridgeSpec | PortSpec | Absent
+State = Union[Value, BridgeSpec, PortSpec, Absent]
 
 DATABASE_KINDS = (Kind.OVS_OPTION, Kind.BRIDGE, Kind.PORT)
 WAITS = (Kind.BOND_WAIT, Kind.LAG_WAIT)

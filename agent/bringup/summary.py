@@ -1,5 +1,7 @@
 """Steps as lines of text, with one line for a step that repeats for several VFs."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 

@@ -3,6 +3,8 @@
 What a config can't say is left out, which leaves it alone, and gets a note.
 """
 
+from __future__ import annotations
+
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar

@@ -1,5 +1,7 @@
 """Finding the tunnel endpoint among the addresses on an uplink, and describing it as config."""
 
+from __future__ import annotations
+
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from ipaddress import ip_address, ip_interface

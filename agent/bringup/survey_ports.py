@@ -1,5 +1,7 @@
 """Describing Open vSwitch's ports as config, and telling which of them an orchestrator runs."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, TypeVar

@@ -1,15 +1,20 @@
 """Taking steps back: the steps of a rollback, and what the journal must hold for a later run."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from functools import partial
 from itertools import groupby
-from typing import TypeGuard
+from typing import TYPE_CHECKING
 
 from agent.bringup.mode_change import pending_restore, set_by_driver, values_to_keep
 from agent.bringup.observe import Observed, nic_of, target_of
 from agent.bringup.settings import current, setting_of
 from agent.bringup.steps import ABSENT, Kind, State, Step
 from store.journal import Change, Journal, Key, Value
+
+if TYPE_CHECKING:
+    from typing import TypeGuard
 
 
 def journal_before(host: Observed, steps: Sequence[Step]) -> Journal:
@@ -32,7 +37,7 @@ def journal_before(host: Observed, steps: Sequence[Step]) -> Journal:
 
 
 def _is_plain(value: State) -> TypeGuard[Value]:
-    return isinstance(value, bool | int | str | None)
+    return isinstance(value, (bool, int, str, type(None)))
 
 
 def inverse(step: Step) -> Step:

@@ -1,5 +1,7 @@
 """A VLAN device on an uplink or a bond, told apart by what it stands on and not by that device's name."""
 
+from __future__ import annotations
+
 from typing import NamedTuple
 
 from agent.bringup.observe import UPLINK, Observed
@@ -16,7 +18,7 @@ class VlanSpec(NamedTuple):
         return f"{self.id}@{self.uplink}"
 
     @classmethod
-    def parse(cls, text: str) -> "VlanSpec":
+    def parse(cls, text: str) -> VlanSpec:
         vlan, _, uplink = text.partition("@")
         return cls(int(vlan), uplink)
 

@@ -1,5 +1,7 @@
 """The Open vSwitch ports that a config asks for."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 

@@ -1,5 +1,7 @@
 """`inhw apply`."""
 
+from __future__ import annotations
+
 from pathlib import Path
 
 import click

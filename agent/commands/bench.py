@@ -1,5 +1,7 @@
 """`inhw bench`: how fast this card forwards, with offload on and off."""
 
+from __future__ import annotations
+
 import json
 import os
 import time

@@ -1,5 +1,7 @@
 """`inhw bundle`: one archive of all that a diagnosis needs."""
 
+from __future__ import annotations
+
 import os
 import secrets
 import time
@@ -72,7 +74,7 @@ def command(
     return Exit.BLIND if blind else Exit.FINE
 
 
-def _collect(config_path: Path | None, redact: bool, timeout: float, ask_firmware: bool) -> "Bundle":
+def _collect(config_path: Path | None, redact: bool, timeout: float, ask_firmware: bool) -> Bundle:
     from agent.options.ovn import access_of
     from agent.reports.bundle import with_report
     from offload_checks.bundle import gather, redaction

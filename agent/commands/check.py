@@ -1,5 +1,7 @@
 """`inhw check`: where flows run, and why."""
 
+from __future__ import annotations
+
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -39,7 +41,7 @@ def command(
     interval: float,
     trace: float | None,
     floor: float | None,
-    selection: "Selection | None",
+    selection: Selection | None,
 ) -> Exit:
     """Show the offload ratio, and the flows that run on the CPU with their causes.
 

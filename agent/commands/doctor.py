@@ -1,5 +1,7 @@
 """`inhw doctor`: what on this host will keep traffic out of the NIC."""
 
+from __future__ import annotations
+
 from pathlib import Path
 
 import click

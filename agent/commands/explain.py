@@ -1,5 +1,7 @@
 """`inhw explain`: why flows are on the CPU, from saved dumps or a bundle."""
 
+from __future__ import annotations
+
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -37,7 +39,7 @@ def _version(_context: click.Context, _option: click.Parameter, value: str | Non
 @selection_options
 @click.option("--config", type=click.Path(path_type=Path, readable=False), hidden=True, expose_value=False)
 def command(
-    paths: tuple[str, ...], as_json: bool, show_all: bool, ovs_version: str | None, selection: "Selection | None"
+    paths: tuple[str, ...], as_json: bool, show_all: bool, ovs_version: str | None, selection: Selection | None
 ) -> Exit:
     """Say why flows are on the CPU, from saved dumps or a bundle.
 

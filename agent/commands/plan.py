@@ -1,5 +1,7 @@
 """`inhw plan`."""
 
+from __future__ import annotations
+
 from pathlib import Path
 
 import click

@@ -1,5 +1,7 @@
 """`inhw predict`: where traffic would run, and what a change of rules would do to today's."""
 
+from __future__ import annotations
+
 import re
 from pathlib import Path
 

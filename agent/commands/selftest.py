@@ -1,5 +1,7 @@
 """`inhw selftest`: prove offload on this card, feature by feature."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import click

@@ -1,5 +1,7 @@
 """`inhw top`"""
 
+from __future__ import annotations
+
 import functools
 import itertools
 import os
@@ -40,7 +42,7 @@ def command(
     as_json: bool,
     floor: float | None,
     config_path: Path | None,
-    selection: "Selection | None",
+    selection: Selection | None,
 ) -> Exit:
     """Watch the offload ratio by port and VM, and the busiest software flows.
 
@@ -71,7 +73,7 @@ def command(
     return exit_status(report)
 
 
-def _reports(policy: "Policy", tracer: "Tracer", selection: "Selection | None") -> Iterator["Report"]:
+def _reports(policy: Policy, tracer: Tracer, selection: Selection | None) -> Iterator[Report]:
     from offload_checks.analysis.assessment import assess
     from offload_checks.analysis.selection import narrow
     from offload_checks.check import sampler
@@ -82,7 +84,7 @@ def _reports(policy: "Policy", tracer: "Tracer", selection: "Selection | None") 
         yield narrow(tracer.blamed(assess(before, sample, policy)), selection, strict=before is None)
 
 
-def _watch(reports: Iterator["Report"], interval: float) -> None:
+def _watch(reports: Iterator[Report], interval: float) -> None:
     from agent.console.full_screen import full_screen
     from agent.reports.top import screen
 

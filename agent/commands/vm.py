@@ -1,5 +1,7 @@
 """`inhw vm`"""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import asdict, replace
@@ -127,13 +129,13 @@ def save(domain: str, file: Path | None, timeout: float, config_path: Path | Non
     show([f"Saved {domain}."])
 
 
-def _libvirt(verb: str) -> AbstractContextManager["Connection"]:
+def _libvirt(verb: str) -> AbstractContextManager[Connection]:
     from agent.vms.waiting import local_libvirt
 
     return local_libvirt(f"vm {verb}")
 
 
-def _show_status(connection: "Connection", uuids: Sequence[str], config_path: Path | None, as_json: bool) -> Exit:
+def _show_status(connection: Connection, uuids: Sequence[str], config_path: Path | None, as_json: bool) -> Exit:
     from agent.reports.vm import status_lines
     from agent.vms import pairs
     from store import leases

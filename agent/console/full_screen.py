@@ -48,7 +48,7 @@ def full_screen() -> Iterator[Callable[[Draw, float], bool]]:
 
 def _styled(lines: Sequence[str]) -> Text:
     text = Text(no_wrap=True, overflow="ellipsis")
-    for above, line in zip([None, *lines], lines, strict=False):
+    for above, line in zip([None, *lines], lines):
         style = "bold" if above is None else "reverse" if above == "" else ""
         text.append(line + "\n", style)
     return text

@@ -1,5 +1,7 @@
 """Fits lines and tables to a width, and drops nothing. A width of None means that there is no limit."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, partial
@@ -68,7 +70,7 @@ def table(
     Where the table is too wide, its widest columns move to a line below each row, or the first to a line above it.
     """
     cells = [header, *([plain("-" if cell is None else str(cell)) for cell in row] for row in rows)]
-    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+    widths = [max(map(cell_len, column)) for column in zip(*cells)]
     columns = range(len(header))
 
     def aligned(row: Sequence[str], kept: Iterable[int]) -> str:

@@ -1,5 +1,7 @@
 """Standard output and error that never raise, so that a reader who leaves can't end a command or change its status."""
 
+from __future__ import annotations
+
 import errno
 import io
 import os

@@ -1,5 +1,7 @@
 """Printing. Names and dumps come from other people, so nothing reaches the terminal as a control code."""
 
+from __future__ import annotations
+
 import json
 import os
 import sys

@@ -1,5 +1,7 @@
 """What the service keeps of a scan: a few sums, never the flows."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass, field
 from typing import NamedTuple
 

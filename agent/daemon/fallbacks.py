@@ -1,5 +1,7 @@
 """Noticing when traffic leaves the NIC for some cause, and when it is back."""
 
+from __future__ import annotations
+
 import logging
 from collections import defaultdict
 from dataclasses import dataclass, field

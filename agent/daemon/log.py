@@ -1,5 +1,7 @@
 """The service's log: one line when something starts, and one when it ends."""
 
+from __future__ import annotations
+
 import logging
 import os
 import sys

@@ -1,5 +1,7 @@
 """The flight recorder: keeps the history on disk, and saves a bundle when a fallback starts."""
 
+from __future__ import annotations
+
 import contextlib
 import logging
 import time

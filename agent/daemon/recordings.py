@@ -3,6 +3,8 @@
 Each is taken by `inhw bundle` in a process of its own, so its memory, its CPU time and its hangs are not the service's.
 """
 
+from __future__ import annotations
+
 import contextlib
 import errno
 import os

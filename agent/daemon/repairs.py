@@ -1,5 +1,7 @@
 """The job that puts back what drifted from the config, where that cuts no traffic."""
 
+from __future__ import annotations
+
 import logging
 import time
 from dataclasses import replace

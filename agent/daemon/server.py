@@ -4,6 +4,8 @@ prometheus_client's own server has no /healthz, can't take a renewed certificate
 for as long as it stays.
 """
 
+from __future__ import annotations
+
 import contextlib
 import errno
 import gzip
@@ -68,7 +70,7 @@ class _Request(io.BufferedReader):
 
 
 class _Handler(BaseHTTPRequestHandler):
-    server: "MetricsServer"
+    server: MetricsServer
     timeout = CLIENT_TIMEOUT
     rbufsize = 0
 

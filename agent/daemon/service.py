@@ -1,5 +1,7 @@
 """The main loop: it starts the jobs, hands them events and signals, and answers to systemd."""
 
+from __future__ import annotations
+
 import contextlib
 import logging
 import os

@@ -1,5 +1,7 @@
 """The config that the service runs on."""
 
+from __future__ import annotations
+
 from dataclasses import replace
 from pathlib import Path
 

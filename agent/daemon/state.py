@@ -1,9 +1,11 @@
 """What the jobs have found, as one value that a scrape reads without waiting for any of them."""
 
+from __future__ import annotations
+
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Generic, Literal, NamedTuple, TypeVar
+from typing import Generic, Literal, NamedTuple, TypeVar, Union
 
 from agent.bringup.restraints import Restraint
 from agent.daemon.digest import FlowCounts, FlowRates, PortCause
@@ -18,7 +20,7 @@ STALE_AFTER_READS = 3
 GRACE_SECONDS = 10.0
 
 T = TypeVar("T")
-Waiting = Restraint | Literal["backed-off", "failed", "pending", "repair-off", "config-changed"]
+Waiting = Union[Restraint, Literal["backed-off", "failed", "pending", "repair-off", "config-changed"]]
 
 
 def expiry(now: float, interval: float) -> float:
@@ -33,7 +35,7 @@ class Expiring(Generic[T]):
     def get(self, now: float) -> T | None:
         return self.value if now <= self.expires else None
 
-    def renewed(self, value: T | None, expires: float) -> "Expiring[T]":
+    def renewed(self, value: T | None, expires: float) -> Expiring[T]:
         """A failed read, None, leaves the last value to run out its time."""
         return self if value is None else Expiring(value, expires)
 
@@ -106,12 +108,12 @@ class State:
     scans: Scans = field(default_factory=Scans)
     vms: VmMetrics | None = None  # None on a host without a pool
 
-    def with_reads(self, reads: Mapping[str, Source | None], now: float, interval: float) -> "State":
+    def with_reads(self, reads: Mapping[str, Source | None], now: float, interval: float) -> State:
         """None stands for a read that has yet to end."""
         read = {name: after_read(self.sources.get(name), each, now, interval) for name, each in reads.items()}
         return replace(self, sources=self.sources | read)
 
-    def with_host(self, host: HostState, began: float) -> "State":
+    def with_host(self, host: HostState, began: float) -> State:
         """A long scan may end after a quicker look that began later, which then knows better."""
         new, old = (host, self.host) if began >= self.host_read else (self.host, host)
         merged = HostState(

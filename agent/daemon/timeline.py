@@ -1,5 +1,7 @@
 """Adds what each scan saw to the history. Nothing here touches the host."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 

@@ -1,5 +1,7 @@
 """Running totals of each port's traffic, which only ever grow."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 

@@ -1,5 +1,7 @@
 """The service's job for VMs: it runs the reconciler whenever something may have changed."""
 
+from __future__ import annotations
+
 import contextlib
 import logging
 import threading

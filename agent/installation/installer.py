@@ -4,6 +4,8 @@ pip and pipx can't put files in /etc, and only a system package manager tells an
 This does both for hosts that don't use the .deb.
 """
 
+from __future__ import annotations
+
 import os
 import subprocess
 import sys

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Union
 
 from agent.console.exits import Exit, Failure
 from agent.installation.contents import File
@@ -19,7 +20,7 @@ class Symlink:
     target: str
 
 
-Entry = File | Symlink | None
+Entry = Union[File, Symlink, None]
 
 
 def read(root: Path, name: str) -> Entry:

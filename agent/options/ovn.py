@@ -1,5 +1,7 @@
 """How a command reaches OVN's databases: the config's `[ovn]`."""
 
+from __future__ import annotations
+
 from dataclasses import asdict
 
 from ovs_flows.chassis import DISCOVER, Access

@@ -1,5 +1,7 @@
 """What a command takes for a finding: the config's accepted causes and floor, and `--floor`."""
 
+from __future__ import annotations
+
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -19,7 +21,7 @@ floor_option = click.option(
 )
 
 
-def chosen_policy(config: "Config | None", floor: float | None) -> "Policy":
+def chosen_policy(config: Config | None, floor: float | None) -> Policy:
     from offload_checks.analysis.acceptance import Policy
 
     policy = Policy.of(config)

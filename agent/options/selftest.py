@@ -1,5 +1,7 @@
 """What `selftest` and `bench` share: the options that pick VFs and a peer, and the errors of that choice."""
 
+from __future__ import annotations
+
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -60,7 +62,7 @@ def progress(message: str) -> None:
     show([message], sys.stderr)
 
 
-def _reserved(config: "Config", named: bool) -> dict[str, str]:
+def _reserved(config: Config, named: bool) -> dict[str, str]:
     """An orchestrator may hand out a free VF at any moment, so only the operator can say that one is to spare."""
     from libvirt_hooks.vfs import pool
     from store.journal import former_names
@@ -78,7 +80,7 @@ def _reserved(config: "Config", named: bool) -> dict[str, str]:
 @contextmanager
 def vf_request(
     command: str, config_path: Path | None, nic: str | None, vfs: tuple[str, ...], peer: str | None
-) -> Iterator["Wish"]:
+) -> Iterator[Wish]:
     from offload_checks.selftest.choice import BadChoice, NoVfs, Wish
 
     config = optional_config(config_path)

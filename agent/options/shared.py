@@ -1,5 +1,7 @@
 """Options that several commands share, and the config that `--config` stands for."""
 
+from __future__ import annotations
+
 import math
 import os
 from collections.abc import Callable, Iterator
@@ -35,25 +37,25 @@ def number_option(
     return click.option(flag, type=limits, default=default, show_default=True, metavar=unit, help=text)
 
 
-def required_config(path: Path | None) -> "Config":
+def required_config(path: Path | None) -> Config:
     from store.config import load
 
     return load(path or DEFAULT_CONFIG, _unknown_causes)
 
 
-def _unknown_causes(config: "Config") -> Iterator[tuple[str, str]]:
+def _unknown_causes(config: Config) -> Iterator[tuple[str, str]]:
     if config.accepted:  # most configs don't, and need not load the causes
         from offload_checks.analysis.acceptance import unknown_causes
 
         yield from unknown_causes(config)
 
 
-def optional_config(path: Path | None) -> "Config | None":
+def optional_config(path: Path | None) -> Config | None:
     """None when no file was named and the default one doesn't exist. A named file must exist."""
     return required_config(path) if path or os.path.lexists(DEFAULT_CONFIG) else None
 
 
-def usable_config(path: Path | None) -> "Config | None":
+def usable_config(path: Path | None) -> Config | None:
     """A host must stay open to inspection while its config is broken. A file that was named must be right."""
     try:
         return optional_config(path)

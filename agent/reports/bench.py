@@ -1,5 +1,7 @@
 """The benchmark's table, JSON and exit status."""
 
+from __future__ import annotations
+
 from dataclasses import asdict
 from typing import Any
 

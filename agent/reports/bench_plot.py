@@ -1,5 +1,7 @@
 """The benchmark as an SVG picture: packet rate and throughput against frame size."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable, Iterator
 from html import escape

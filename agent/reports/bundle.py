@@ -1,9 +1,11 @@
 """What `inhw explain` prints for a bundle: the reports of `check` and `doctor`, from the samples in it."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, replace
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 
 from agent.console.exits import Exit, Failure
 from agent.console.layout import plain
@@ -78,6 +80,6 @@ def _explain(bundle: Bundle, as_json: bool, selection: Selection | None) -> Exit
 
 def taken(bundle: Bundle) -> str:
     try:
-        return f"{datetime.fromtimestamp(bundle.samples.after.time, UTC):%Y-%m-%dT%H:%M:%SZ}"
+        return f"{datetime.fromtimestamp(bundle.samples.after.time, timezone.utc):%Y-%m-%dT%H:%M:%SZ}"
     except (ValueError, OSError) as error:
         raise damaged(f"its time is out of range: {error}") from error

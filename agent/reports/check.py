@@ -1,5 +1,7 @@
 """The report of `inhw check`, as text and as JSON. A bundle is replayed through the same functions."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Iterator
 from dataclasses import asdict

@@ -20,7 +20,7 @@ def headlines(report: Report) -> list[str]:
 
 def culprit_lines(report: Report, show_all: bool) -> Iterator[str]:
     shown = report.culprits[: None if show_all else _MOST]
-    for culprit, heading in zip(shown, headlines(report), strict=False):
+    for culprit, heading in zip(shown, headlines(report)):
         advice, rules = culprit.advice, culprit.origin.rules
         yield heading
         yield f"  {advice.effect}"

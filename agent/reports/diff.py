@@ -1,5 +1,7 @@
 """The report of `inhw diff`, as text and as JSON."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any

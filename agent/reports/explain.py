@@ -1,5 +1,7 @@
 """The report of `inhw explain` on saved dumps, as text and as JSON."""
 
+from __future__ import annotations
+
 import json
 import sys
 from collections.abc import Iterator

@@ -1,5 +1,7 @@
 """The report of `inhw history`, as text and as JSON."""
 
+from __future__ import annotations
+
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace

@@ -1,5 +1,7 @@
 """Pipelines, and what a report was narrowed to, as text and as JSON for `check`, `top` and `explain`."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 

@@ -59,7 +59,7 @@ def _outcome_json(outcome: Outcome) -> dict[str, Any]:
     stages = [
         {key: getattr(each.verdict.flow, key) for key in ("chain", "in_port", "place", "layer", "match", "actions")}
         | {"ct_state": _state(step), "cause": each.verdict.cause and cause_json(each.verdict.cause)}
-        for step, each in zip(outcome.steps, outcome.forecasts, strict=True)
+        for step, each in zip(outcome.steps, outcome.forecasts)
     ]
     return {
         "runs": "software" if outcome.cause else "hardware",
@@ -136,7 +136,7 @@ def _depends(texts: Sequence[str]) -> list[str]:
 
 
 def _stage_lines(outcome: Outcome) -> Iterator[str]:
-    for number, (step, each) in enumerate(zip(outcome.steps, outcome.forecasts, strict=True), 1):
+    for number, (step, each) in enumerate(zip(outcome.steps, outcome.forecasts), 1):
         flow, cause = each.verdict.flow, each.verdict.cause
         where = f"on the CPU ({cause.id})" if cause else "in the NIC"
         after = f", after ct in zone {value_of(step.packet, 'ct_zone')} as {'+'.join(_state(step))}" * bool(

@@ -1,5 +1,7 @@
 """The commented config that `inhw init` prints: a proposal for a blank host, and a description of any other."""
 
+from __future__ import annotations
+
 import textwrap
 from collections.abc import Collection, Iterable, Iterator
 from itertools import count

@@ -1,5 +1,7 @@
 """What `inhw status` prints."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -168,4 +170,4 @@ def _function_lines(functions: list[Document]) -> list[str]:
 def _cell(value: object) -> object:
     if isinstance(value, bool):
         return "yes" if value else "no"
-    return " ".join(map(str, value)) or None if isinstance(value, list | tuple) else value
+    return " ".join(map(str, value)) or None if isinstance(value, (list, tuple)) else value

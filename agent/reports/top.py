@@ -1,5 +1,7 @@
 """Lays a report out as one screen of `inhw top`."""
 
+from __future__ import annotations
+
 import time
 from collections.abc import Mapping, Sequence
 from itertools import accumulate, chain
@@ -46,7 +48,7 @@ def screen(report: Report, height: int, width: int | None = None) -> list[str]:
     height -= len(pipelines)
     overhead = sum(1 + len(_titled(header, count - 1, count, width)) for (header, *_), count in fitted)
     room = _share([sum(map(len, rows)) for (_, *rows), _ in fitted], height - len(shown) - overhead)
-    for ((header, *rows), count), lines in zip(fitted, room, strict=True):
+    for ((header, *rows), count), lines in zip(fitted, room):
         whole = sum(used <= lines for used in accumulate(map(len, rows)))
         shown += ["", *_titled(header, whole, count, width), *chain.from_iterable(rows[:whole])]
     return shown[:height] + pipelines

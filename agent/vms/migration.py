@@ -1,5 +1,7 @@
 """`inhw migrate`: check the destination, unplug, migrate on virtio, and see the VF come back at either end."""
 
+from __future__ import annotations
+
 import contextlib
 import signal
 import sys

@@ -1,5 +1,7 @@
 """`inhw vm enable`, `disable` and `status`: a domain's definition, and what it still lacks."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -4,6 +4,8 @@ A migration has a libvirt connection to its destination and nothing else. So the
 metadata of a libvirt network, which it defines and never starts.
 """
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 from xml.etree import ElementTree
 

@@ -1,5 +1,7 @@
 """What the operator has chosen not to be told about: the causes that the config accepts, and those below a floor."""
 
+from __future__ import annotations
+
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -38,7 +40,7 @@ class Policy:
     floor: float = 0  # packets a second, for each cause on the whole host
 
     @classmethod
-    def of(cls, config: Config | None) -> "Policy":
+    def of(cls, config: Config | None) -> Policy:
         if config is None:
             return cls()
         accepted = (replace(each, cause=_ALIASES.get(each.cause, each.cause)) for each in config.accepted)

@@ -6,6 +6,8 @@ confirms them: tc's hardware counters, or the packets that left the eswitch with
 second also covers flows that were born and expired between two scans.
 """
 
+from __future__ import annotations
+
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -37,7 +39,7 @@ class Paths:
     def ratio(self) -> float | None:
         return self.hardware / self.total if self.total else None
 
-    def __add__(self, other: "Paths") -> "Paths":
+    def __add__(self, other: Paths) -> Paths:
         return Paths(
             self.hardware + other.hardware, self.software + other.software, self.unaccounted + other.unaccounted
         )
@@ -77,7 +79,7 @@ class FlowTally:
     def software(self) -> float:
         return sum(self.first_chain.values()) + sum(self.later_chains.values())
 
-    def add(self, other: "FlowTally", hardware_weight: float, software_weight: float) -> None:
+    def add(self, other: FlowTally, hardware_weight: float, software_weight: float) -> None:
         self.hardware += other.hardware * hardware_weight
         self.hardware_bytes += other.hardware_bytes * hardware_weight
         self.offloaded |= other.offloaded
@@ -91,7 +93,7 @@ def tally_flows(verdicts: Sequence[Verdict], rates: bool) -> dict[str, FlowTally
     """Add flows up by input port: in packets a second, or with `rates` false in packets."""
     tallies: defaultdict[str, FlowTally] = defaultdict(FlowTally)
     counted_once = Pipelines(verdicts).counted_once(software_rate if rates else software_packets)
-    for verdict, own in zip(verdicts, counted_once, strict=True):
+    for verdict, own in zip(verdicts, counted_once):
         flow = verdict.flow
         packets = flow.rate if rates else flow.packets
         if flow.in_port is None:
@@ -249,8 +251,8 @@ def _traffic(port: PortCounters, hardware: int, seen: FlowTally) -> PortTraffic:
     packets = Paths(hardware, software, max(port.rx_packets - hardware - software, 0))
 
     causes = Counter(_share_out(software, seen.first_chain))
-    causes.update(_share_out(software - causes.total(), seen.later_chains))
-    causes[UNATTRIBUTED] += software - causes.total()
+    causes.update(_share_out(software - sum(causes.values()), seen.later_chains))
+    causes[UNATTRIBUTED] += software - sum(causes.values())
     expected: Counter[str] = Counter()
     for cause, amount in seen.expected.items():
         if amount:

@@ -1,5 +1,7 @@
 """Turns samples into the report that `check`, `top` and the metrics show. Nothing here touches the host."""
 
+from __future__ import annotations
+
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace

@@ -1,5 +1,7 @@
 """Joins a sample's origins to its verdicts: which rule or setting keeps how much traffic on the CPU."""
 
+from __future__ import annotations
+
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass

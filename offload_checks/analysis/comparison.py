@@ -1,5 +1,7 @@
 """Compares two snapshots, and decides whether offload got worse."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeVar

@@ -5,6 +5,8 @@ ping. They share their flows with established traffic, and only their number set
 some packets for each connection that was opened in it, and its flows are expected while they stay within that.
 """
 
+from __future__ import annotations
+
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass

@@ -3,6 +3,8 @@
 What always differs between two hosts or two boots is left out: addresses, ids and OpenFlow port numbers.
 """
 
+from __future__ import annotations
+
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -33,7 +35,7 @@ def setting_changes(before: HostState, after: HostState) -> list[Change]:
     # Two hosts may have their cards in different slots, and are then compared card by card.
     ours, theirs = ([nic.pci for nic in (host.inventory or Inventory()).eswitch_nics] for host in (before, after))
     if len(ours) == len(theirs):
-        labels = ["/".join(dict.fromkeys(pair)) for pair in zip(ours, theirs, strict=True)]
+        labels = ["/".join(dict.fromkeys(pair)) for pair in zip(ours, theirs)]
         old, new = _settings(before, after, labels), _settings(after, before, labels)
     else:
         old, new = _settings(before, after, ours), _settings(after, before, theirs)
@@ -58,7 +60,7 @@ def _settings(host: HostState, other: HostState, labels: Sequence[str]) -> Setti
         }
     if host.inventory and other.inventory:
         with_firmware = all(any(card.firmware for card in each.cards.values()) for each in (host, other))
-        for nic, label in zip(host.inventory.eswitch_nics, labels, strict=True):
+        for nic, label in zip(host.inventory.eswitch_nics, labels):
             card = host.cards.get(nic.pci) if with_firmware else None
             firmware = {f"firmware {name}": each.current for name, each in card.firmware.items()} if card else {}
             found[f"NIC {label}"] = dict(_of_nic(nic, host)) | firmware

@@ -4,6 +4,8 @@ Many flows share a stage, and no counter says which of them got an earlier flow'
 stage, the busiest flow whose match agrees with the others.
 """
 
+from __future__ import annotations
+
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field

@@ -1,5 +1,7 @@
 """A packet is counted by every stage of a pipeline that it passes. This finds the stage where it left the NIC."""
 
+from __future__ import annotations
+
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property

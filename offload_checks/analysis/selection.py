@@ -1,5 +1,7 @@
 """Narrows a report to some VMs, ports or traffic. Causes are found first, from all flows."""
 
+from __future__ import annotations
+
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -36,14 +38,18 @@ class Selection:
         return ", ".join(filter(None, [owners, f"traffic that matches {self.match.text}" if self.match else ""]))
 
 
-@dataclass(frozen=True, kw_only=True)
-class Narrowed(Report):
+@dataclass(frozen=True)
+class _Narrowing:
     whole: Report
     selection: Selection
     chosen: Chosen
     unrelated: frozenset[str]  # the ports of other VMs, whose findings are left out
     measured: tuple[str, ...]  # the ports that `packets` covers; without any, it is the whole host's
 
+
+# As a base of its own, its fields come before those of `Report` that have a default.
+@dataclass(frozen=True)
+class Narrowed(Report, _Narrowing):
     @property
     def packets(self) -> Paths:
         ports = [self.ports[name] for name in self.measured]

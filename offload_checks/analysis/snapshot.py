@@ -1,5 +1,7 @@
 """What a comparison keeps of a bundle or a dump: sums, and never the flows."""
 
+from __future__ import annotations
+
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -97,7 +99,7 @@ def _shares(verdicts: Sequence[Verdict]) -> dict[str | None, Share]:
         if not verdict.flow.chain and (verdict.cause or verdict.flow.place == "hardware"):
             entered[verdict.flow.in_port] += verdict.flow.packets or 0
     caused = [verdict for verdict in verdicts if verdict.cause]
-    for verdict, own in zip(caused, Pipelines(caused).counted_once(cpu_packets), strict=True):
+    for verdict, own in zip(caused, Pipelines(caused).counted_once(cpu_packets)):
         on_cpu[verdict.flow.in_port] += round(own or 0)
         if verdict.cause and not verdict.cause.expected:
             missed[verdict.flow.in_port] += round(own or 0)

@@ -1,5 +1,7 @@
 """The flow part of a report, as text and as JSON. `check` and `explain` print the same."""
 
+from __future__ import annotations
+
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass

@@ -1,5 +1,7 @@
 """The traffic that `--match` describes, in the words of ovs-ofctl or of tcpdump."""
 
+from __future__ import annotations
+
 import ipaddress
 import re
 from collections.abc import Iterator, Sequence

@@ -1,5 +1,7 @@
 """The traffic of each VM, in both directions."""
 
+from __future__ import annotations
+
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -17,7 +19,7 @@ class VmTraffic(NamedTuple):
     def packets(self) -> Paths:
         return self.sent + self.received
 
-    def plus(self, port: PortTraffic) -> "VmTraffic":
+    def plus(self, port: PortTraffic) -> VmTraffic:
         return VmTraffic(self.sent + port.packets, self.received + (port.out or Paths()))
 
 

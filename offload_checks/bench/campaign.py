@@ -1,5 +1,7 @@
 """A whole benchmark: the proof that the path is offloaded, each frame size with offload on and off, and new flows."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial

@@ -1,5 +1,7 @@
 """The kernel's packet generator. Each namespace has its own, so other users of pktgen see no change."""
 
+from __future__ import annotations
+
 import os
 import re
 import subprocess
@@ -74,7 +76,7 @@ class Generator:
         cpus = sorted(os.sched_getaffinity(0))[-threads:]
         self._devices = [f"{device}@{cpu}" for cpu in cpus]
         self.threads = len(cpus)
-        for cpu, name in zip(cpus, self._devices, strict=True):
+        for cpu, name in zip(cpus, self._devices):
             self._write(f"kpktgend_{cpu}", f"add_device {name}")
             self._write(name, "flag QUEUE_MAP_CPU")
         try:

@@ -1,5 +1,7 @@
 """Finds the no-drop and partial-drop rates by binary search. Nothing here touches the host."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from dataclasses import dataclass
 from fractions import Fraction

@@ -1,5 +1,7 @@
 """Single measurements on a rig: one rate for a while, and how fast new flows reach the NIC."""
 
+from __future__ import annotations
+
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass

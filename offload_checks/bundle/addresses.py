@@ -4,6 +4,8 @@ Two addresses that share their first N bits get stand-ins that share their first
 masked matches still line up. What says how a packet is treated (multicast, broadcast, link-local) is kept.
 """
 
+from __future__ import annotations
+
 import hashlib
 import re
 from collections.abc import Callable
@@ -65,7 +67,7 @@ class Addresses:
         self._key = key
         # One cycle through them all, so that no unicast address keeps its first octet or lands in a special range.
         order = sorted(_UNICAST_OCTETS, key=lambda octet: self.digest(f"octet {octet}"))
-        self._first_octet = dict(zip(order, [*order[1:], order[0]], strict=True))
+        self._first_octet = dict(zip(order, [*order[1:], order[0]]))
 
     def digest(self, text: str) -> bytes:
         return hashlib.blake2b(text.encode(errors="replace"), key=self._key).digest()
@@ -80,9 +82,7 @@ class Addresses:
             return text
         alphabet = "123456789" if text.isdecimal() else "0123456789abcdef"
         stream = hashlib.shake_256(self._key + text.lower().encode()).digest(len(text))
-        return "".join(
-            alphabet[new % len(alphabet)] if old.isalnum() else old for old, new in zip(text, stream, strict=True)
-        )
+        return "".join(alphabet[new % len(alphabet)] if old.isalnum() else old for old, new in zip(text, stream))
 
     def mac(self, value: int) -> int:
         if value in (0, 2**48 - 1) or value >> 8 in _PROTOCOL_GROUPS:
@@ -125,7 +125,7 @@ class Addresses:
             value = self.mac(int(found["mac"].replace(":", ""), 16))
             if mask := found["mac_mask"]:
                 value &= int(mask.replace(":", ""), 16)
-            return value.to_bytes(6).hex(":") + (f"/{mask}" if mask else "")
+            return value.to_bytes(6, "big").hex(":") + (f"/{mask}" if mask else "")
         if found["v4"]:
             return self._ip(IPv4Address(found["v4"]), found["v4_mask"], rest)
         before, core, after = found["v6"].partition(_ipv6_in(found["v6"]))

@@ -1,5 +1,7 @@
 """The container. inhw writes a gzipped tar with one folder, and reads it however it was packed again since."""
 
+from __future__ import annotations
+
 import bz2
 import gzip
 import io

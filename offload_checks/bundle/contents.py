@@ -4,6 +4,8 @@ Every later release must read what this one writes. A new field needs a default;
 VERSION, and a reader for the old one.
 """
 
+from __future__ import annotations
+
 import codecs
 from dataclasses import dataclass, field
 from typing import TypeVar

@@ -70,7 +70,7 @@ def _sample(interval: float, limit: float) -> Samples:
     try:
         result = answer.get(timeout=limit)
     except queue.Empty:
-        result = TimeoutError(f"the kernel did not answer in {limit:g} s")
+        result = socket.timeout(f"the kernel did not answer in {limit:g} s")
     if isinstance(result, Samples):
         return result
     # A host on which inhw itself fails is the one whose raw text is wanted most.

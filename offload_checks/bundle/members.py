@@ -1,5 +1,7 @@
 """The text members that a redacted bundle keeps, and what is safe in each. Any other member is left out."""
 
+from __future__ import annotations
+
 import re
 from typing import NamedTuple
 

@@ -1,5 +1,7 @@
 """Takes secrets out of every bundle, and on request all that is not known to be safe."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Callable
 from dataclasses import replace

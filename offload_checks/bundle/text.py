@@ -1,5 +1,7 @@
 """Redacts text. A word, a number or a run of bytes is replaced unless it is known to be safe."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Callable, Collection
 from functools import lru_cache, partial

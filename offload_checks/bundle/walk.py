@@ -1,11 +1,15 @@
 """Copies a stored value with each of its strings rewritten, so that a field added later is never missed."""
 
+from __future__ import annotations
+
 import dataclasses
 from collections.abc import Callable
 from functools import cache
-from typing import Any, Literal, NamedTuple, TypeVar, get_args, get_origin, get_type_hints
+from typing import Any, Literal, NamedTuple, TypeVar, get_args, get_origin
 
 import msgspec
+
+from store.annotations import field_types
 
 T = TypeVar("T")
 
@@ -53,7 +57,7 @@ def _fields(kind: Any) -> list[tuple[Place, frozenset[str]]]:
         names = [field.name for field in dataclasses.fields(kind)]
     else:
         names = getattr(kind, "__struct_fields__" if issubclass(kind, msgspec.Struct) else "_fields", [])
-    hints = get_type_hints(kind) if names else {}
+    hints = field_types(kind) if names else {}
     return [(Place(kind.__name__, name), _literals(hints[name])) for name in names]
 
 

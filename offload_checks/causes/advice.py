@@ -1,5 +1,7 @@
 """An origin in words: what it is, whose it is, and what to do about it."""
 
+from __future__ import annotations
+
 import re
 from dataclasses import dataclass
 from shlex import quote

@@ -1,5 +1,7 @@
 """What only some ConnectX models, or some steering modes, can do. inhw can't read the firmware's capabilities."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 
 from offload_checks.causes.subject import Subject

@@ -1,5 +1,7 @@
 """Follows recirculation from a stage on the CPU to the stages after it."""
 
+from __future__ import annotations
+
 from collections import deque
 from collections.abc import Sequence
 

@@ -1,5 +1,7 @@
 """Gives each flow its cause. Live checks, saved dumps and bundles all come through here."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 
 from msgspec.structs import replace
@@ -109,9 +111,7 @@ def diagnose(
         zone_rules.blame_zones(stages, causes)
     if staged and any(causes):
         chains.follow(stages, causes)
-        causes = [
-            _at_stage(flow, cause) if cause and flow.chain else cause for flow, cause in zip(flows, causes, strict=True)
-        ]
+        causes = [_at_stage(flow, cause) if cause and flow.chain else cause for flow, cause in zip(flows, causes)]
     return list(map(Verdict, flows, causes))
 
 

@@ -1,5 +1,7 @@
 """Traffic that belongs on the CPU. It is never alarmed on, so only what the flow provably matches counts."""
 
+from __future__ import annotations
+
 import re
 
 from offload_checks.causes.subject import Subject

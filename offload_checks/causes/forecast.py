@@ -1,5 +1,7 @@
 """Says where a flow would run before it is installed, by the rules that explain one afterwards."""
 
+from __future__ import annotations
+
 import dataclasses
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cached_property
@@ -79,7 +81,7 @@ class Forecaster:
         causes = [each.verdict.cause for each in forecasts]
         chains.follow(Stages(placed), causes)
         verdicts = map(Verdict, placed, causes)
-        return [each._replace(verdict=verdict) for each, verdict in zip(forecasts, verdicts, strict=True)]
+        return [each._replace(verdict=verdict) for each, verdict in zip(forecasts, verdicts)]
 
     def _behind_ovs(self, flows: Iterable[Flow]) -> Iterator[Flow]:
         stranded: set[int] = set()

@@ -3,6 +3,8 @@
 The functions that take no `Subject` decide a host fault for both a flow's cause and doctor's finding.
 """
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 
 from offload_checks.causes.subject import Subject

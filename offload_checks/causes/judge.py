@@ -1,5 +1,7 @@
 """Runs the rules on one shape of flow, and picks the cause from what they found."""
 
+from __future__ import annotations
+
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from string import digits

@@ -1,5 +1,7 @@
 """Why packets reach the CPU although their filter is in the NIC."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 
 from offload_checks.causes import path_rules

@@ -4,6 +4,8 @@ None of these lines names a flow. One is taken to be about a flow only if the fl
 could provoke it, and even then it is no more than likely.
 """
 
+from __future__ import annotations
+
 import functools
 import re
 from collections.abc import Collection

@@ -1,5 +1,7 @@
 """What Open vSwitch keeps out of tc."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from itertools import dropwhile
 

@@ -1,5 +1,7 @@
 """Ports and tunnels that the NIC can't forward between. These follow mlx5, and most hold for any eswitch."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Iterator
 

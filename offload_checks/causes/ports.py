@@ -1,5 +1,7 @@
 """What kind of port a name stands for: from the host when there is one, else from the name alone."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Collection
 from dataclasses import dataclass

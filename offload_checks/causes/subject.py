@@ -1,5 +1,7 @@
 """All that the rules may read about one shape of flow."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 from functools import cached_property
 

@@ -1,5 +1,7 @@
 """Uses of a conntrack zone that keep every packet of a connection on the CPU. Only a whole pipeline shows them."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Iterable, Iterator
 from functools import cache, cached_property, lru_cache

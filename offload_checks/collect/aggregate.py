@@ -3,6 +3,8 @@
 Those with the most traffic stay single, because reports list them. So does each `in_hw` filter with software packets.
 """
 
+from __future__ import annotations
+
 import heapq
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -57,7 +59,7 @@ class History:
     def packets(self, hook: Hook) -> dict[Identity, int]:
         packets: dict[Identity, int] = {}
         for table in self._tables.get(hook, ()):
-            packets.update(zip(table.identities(), table.packets(), strict=True))
+            packets.update(zip(table.identities(), table.packets()))
         return packets
 
 

@@ -1,5 +1,7 @@
 """Runs other programs for their output. None of them can hang inhw or fill its memory."""
 
+from __future__ import annotations
+
 import os
 import select
 import shlex

@@ -1,5 +1,7 @@
 """Reads port counters. It needs neither OVS nor a flow dump, so it can run far more often than a scan."""
 
+from __future__ import annotations
+
 import errno
 import struct
 import time

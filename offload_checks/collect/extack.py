@@ -4,6 +4,8 @@ It uses a trace instance of its own, so other users of tracing see no change. Th
 remove an instance while a file in it is open, which is how a running trace is told from a left-over.
 """
 
+from __future__ import annotations
+
 import os
 import re
 import select

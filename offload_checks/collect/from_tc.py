@@ -5,6 +5,8 @@ To dump even one tc flow, OVS parses every filter again on its main thread, whic
 already given up. So the filters that need a diagnosis are described from tc, and the rest not at all.
 """
 
+from __future__ import annotations
+
 import heapq
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import chain
@@ -89,7 +91,7 @@ class Filters:
 
         def describe(positions: list[int]) -> None:
             wanted, total = [parts[at].table for at in positions], sum(len(part.table) for part in parts)
-            outlines.update(zip(positions, self._describer.outlines(hook, wanted, total), strict=True))
+            outlines.update(zip(positions, self._describer.outlines(hook, wanted, total)))
 
         try:
             describe([at for at, part in enumerate(parts) if part.needs_diagnosis])
@@ -114,7 +116,7 @@ def _by_text(hook: Hook, table: Table, texts: Sequence[Text | None]) -> Iterator
 
 def checksummed_actions(hook: Hook, tables: Sequence[Table]) -> Iterator[tuple[str | None, str]]:
     """The UFID and actions of each filter that asks for a tunnel checksum."""
-    for table, texts in zip(tables, Describer().outlines(hook, tables, 0), strict=True):
+    for table, texts in zip(tables, Describer().outlines(hook, tables, 0)):
         for text, part in table.split(texts):
             if text and any("csum" in output.tunnel_flags for output in Flow(actions=text.actions).outputs):
                 yield from ((flow.ufid, text.actions) for flow in part.flows())

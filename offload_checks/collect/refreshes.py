@@ -5,6 +5,8 @@ that of a whole number of refreshes, whatever time lay between them. The driver 
 with the time of the refresh, and a filter that is read in full shows that as its last use.
 """
 
+from __future__ import annotations
+
 import heapq
 import os
 import struct

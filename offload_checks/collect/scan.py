@@ -1,5 +1,7 @@
 """Takes a sample of the host. A source that fails is recorded, and never hides the others."""
 
+from __future__ import annotations
+
 import contextlib
 import ipaddress
 import time

@@ -1,5 +1,7 @@
 """Checks of a bond of the card's ports, which the NIC must mirror as a hardware LAG."""
 
+from __future__ import annotations
+
 from offload_checks.causes.table import CAUSES, Clue
 from offload_checks.doctor.facts import CannotCheck, Facts, Problem, Problems, listed, problems
 from switchdev.drivers import driver_of

@@ -1,5 +1,7 @@
 """Runs every check over a pair of samples."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import dataclass
 

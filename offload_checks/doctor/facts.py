@@ -1,5 +1,7 @@
 """What the checks read. Asking for something that could not be observed raises, so no check passes unseen."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property

@@ -1,5 +1,7 @@
 """Checks of what the card says of itself. A sample that holds no cards, such as the service's, finds nothing here."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Mapping
 
 from offload_checks.doctor.facts import CannotCheck, Facts, Problem, Problems, counted, listed

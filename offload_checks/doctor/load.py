@@ -30,12 +30,13 @@ def saturated_cpu(facts: Facts) -> Problems:
         if idle > _MOST_IDLE or softirq < _LEAST_SOFTIRQ:
             continue
         senders = _software_packets(facts, facts.before) if senders is None else senders
-        if senders and senders.total() >= _LEAST_SWITCHED * ((cpu.packets - old.packets) % _SOFTNET_WRAP):
+        switched = sum(senders.values())
+        if senders and switched >= _LEAST_SWITCHED * ((cpu.packets - old.packets) % _SOFTNET_WRAP):
             port, packets = senders.most_common(1)[0]
             yield Problem(
                 f"cpu{cpu.index}",
                 f"it is {1 - idle:.0%} busy, {softirq:.0%} in softirq, while OVS's flows handle "
-                f"{senders.total() / seconds:.0f} packets a second in software, {packets / seconds:.0f} from {port}",
+                f"{switched / seconds:.0f} packets a second in software, {packets / seconds:.0f} from {port}",
                 "Run `inhw check` and get the busiest software flow offloaded. Until then, spread the port's "
                 "interrupts over more CPUs (`ethtool -L`, or RPS).",
             )

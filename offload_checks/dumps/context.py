@@ -1,5 +1,7 @@
 """What the lines around a dump say about it: the command that took it, and port names."""
 
+from __future__ import annotations
+
 import re
 from typing import NamedTuple
 

@@ -1,10 +1,13 @@
 """One line of `dpctl/dump-flows` as a Flow. The match and the actions stay text."""
 
+from __future__ import annotations
+
 import re
+from typing import Optional
 
 from offload_checks.model.flows import Flow, Layer, Place
 
-Placement = tuple[Place, Layer | None]
+Placement = tuple[Place, Optional[Layer]]
 UNPLACED: Placement = ("unknown", None)
 
 _HEAD = re.compile(r"ufid: ?([0-9a-fA-F-]{36})?[^,\s]{0,40}[,\s]*(?:mega_ufid:[^,]{0,40},\s*)?")

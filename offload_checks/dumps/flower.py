@@ -4,11 +4,12 @@ Printed values are turned back into what the kernel gave to tc. From there a pas
 into OVS's datapath syntax as one that was read over netlink.
 """
 
+from __future__ import annotations
+
 import ipaddress
 import re
 import sys
 from collections.abc import Iterable
-from itertools import pairwise
 from typing import Any
 
 from offload_checks.dumps import limits
@@ -73,7 +74,7 @@ def _packed(field: Field, text: str, base: int) -> bytes:
 
 def _packed_mask(field: Field, text: str) -> bytes:
     if field.spell in (address, mac) and text.isdecimal():
-        return ((1 << 8 * field.size) - (1 << 8 * field.size - int(text))).to_bytes(field.size)
+        return ((1 << 8 * field.size) - (1 << 8 * field.size - int(text))).to_bytes(field.size, "big")
     return _packed(field, text, 10 if field.printed in _DECIMAL_MASKS else 16)
 
 
@@ -101,7 +102,7 @@ def _eth_type(value: object) -> bytes:
     """tc prints a name, a number in hex, or a decimal one in brackets."""
     text = str(value).lower()
     found = _ETH_TYPES.get(text) or (_count(text.strip("[]")) if text.startswith("[") else _hex(text))
-    return found.to_bytes(2) if found and found <= 0xFFFF else b""
+    return found.to_bytes(2, "big") if found and found <= 0xFFFF else b""
 
 
 def _flags(value: object) -> dict[str, bool]:
@@ -140,7 +141,7 @@ def _options(kind: str, printed: Record) -> dict[int, bytes]:
         words = [*str(printed.get("action")).split(), *nat]
         found[actions.CT_ACTION] = sum(actions.CT_FLAGS.get(word, 0) for word in set(words)).to_bytes(2, sys.byteorder)
         found[actions.CT_HELPER] = str(printed.get("helper", "")).split("-", 2)[-1].encode(errors="replace")
-        found |= _attributes(actions.NAT_ADDRESS, {name: value.partition("-")[0] for name, value in pairwise(nat)})
+        found |= _attributes(actions.NAT_ADDRESS, {name: value.partition("-")[0] for name, value in zip(nat, nat[1:])})
     return found
 
 
@@ -176,7 +177,7 @@ def record_policer(record: Record, device: str | None) -> Policer | None:
     if _count(record.get("chain")) or any(each.verdict == actions.VERDICTS["continue"] for each in listed[:1]):
         return None
     port = str(record["dev"]) if "dev" in record else device
-    protocol = int.from_bytes(_eth_type(record.get("protocol")) or b"") or policers.EVERY_PROTOCOL
+    protocol = int.from_bytes(_eth_type(record.get("protocol")) or b"", "big") or policers.EVERY_PROTOCOL
     flags = {name: bool(options.get(name)) for name in ("in_hw", "skip_sw")}
     return policers.policer(port, record["kind"], _count(record.get("pref")) or 0, protocol, listed, **flags)
 

@@ -4,6 +4,8 @@ A filter's first line shows where the prefix ends. The lines that follow are kno
 its times, line numbers and process ids.
 """
 
+from __future__ import annotations
+
 import re
 from collections.abc import Iterable, Iterator
 

@@ -1,8 +1,11 @@
 """Read saved dumps as people paste them. Each line's own text decides what it is."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
+from typing import Optional
 
 from msgspec.structs import replace
 
@@ -23,7 +26,7 @@ _LOG_RECORD = re.compile(r'"(?:MESSAGE|message|log)" ?:')  # of `journalctl -o j
 _MOST_MESSAGES = 1000
 
 # Gives None for a line that names no cause, and equal values for lines that repeat one message.
-Recogniser = Callable[[str], Hashable | None]
+Recogniser = Callable[[str], Optional[Hashable]]
 
 
 @dataclass
@@ -117,7 +120,7 @@ class _Reader:
 
     def _begin_filters(self, line: str) -> None:
         starts = [found.start() for found in tc_text.HEADER.finditer(line)]
-        for start, end in zip(starts, [*starts[1:], None], strict=False):
+        for start, end in zip(starts, [*starts[1:], None]):
             self._close_tc()
             self.filter_lines = [line[start:end]]
 
@@ -200,7 +203,7 @@ def _add_once(filters: dict[object, Flow], flow: Flow) -> None:
     elif flow.in_port is None or flow.block:  # each member of a shared block shows the same filters
         filters[where] = replace(flow, in_port=earlier.in_port, match=earlier.match)
     else:
-        filters[*where, flow.in_port] = flow
+        filters[(*where, flow.in_port)] = flow
 
 
 def port_names(dumps: list[Dump]) -> dict[str, str]:

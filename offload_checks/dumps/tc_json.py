@@ -5,19 +5,22 @@ some actions as plain text inside the JSON, and people cut the output short. So 
 brackets, and passes over whatever lies between.
 """
 
+from __future__ import annotations
+
 import re
 from collections.abc import Iterator
+from typing import Union
 
 from offload_checks.dumps import limits
 from offload_checks.dumps.flower import CLASSIFIERS, Record
 
-_TOKEN = re.compile(r'"(\w{1,40})"\s*+:\s*+(?:"([^"]{0,256})"|([-\w.]{1,40})|([{\[]))?|([{}\[\]])')
+_TOKEN = re.compile(r'"(\w{1,40})"\s*:\s*(?:"([^"]{0,256})"|([-\w.]{1,40})|([{\[]))?|([{}\[\]])')
 _OPENING = re.compile(r'\[?\s*\{\s*(?:"|$)|\[$')
 _INSIDE = re.compile(r'\[\s*\{\s*"(?:protocol|pref|parent|kind|chain|dev|block)"')
 _PUNCTUATION = re.compile(r'["{}\[\]]')
 _LITERALS = {"true": True, "false": False, "null": None}
 
-_Stack = list[Record | list[object]]
+_Stack = list[Union[Record, list[object]]]
 
 
 def json_start(line: str) -> int | None:

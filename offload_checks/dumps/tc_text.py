@@ -3,8 +3,9 @@
 Layout carries no meaning here: pastes lose indentation and gain line breaks, so a filter is a run of words.
 """
 
+from __future__ import annotations
+
 import re
-from itertools import pairwise
 
 from offload_checks.dumps.flower import CLASSIFIERS, Record
 from offload_checks.tc import keys
@@ -53,7 +54,7 @@ def opens_action(line: str) -> bool:
 
 def _following(words: list[str]) -> dict[str, str]:
     """Each word's successor, where it first occurs."""
-    return dict(reversed(list(pairwise(words))))
+    return dict(reversed(list(zip(words, words[1:]))))
 
 
 def _action(text: str) -> Record:
@@ -69,7 +70,7 @@ def _action(text: str) -> Record:
             action["stats"].setdefault(name, count)
     if cookie := _COOKIE.search(text):
         action["cookie"] = cookie[1]
-    for name, (verdict, operand) in zip(("control_action", "conform_action"), _CONTROL.findall(text), strict=False):
+    for name, (verdict, operand) in zip(("control_action", "conform_action"), _CONTROL.findall(text)):
         action[name] = {"type": verdict, "chain": operand}
     if kind == "mirred" and (found := _MIRRED.search(text)):
         action |= {"direction": found[1].lower(), "to_dev": found[2]}

@@ -16,8 +16,8 @@ _ESCAPES = re.compile(
     r"(?:\x1b|\^\[|\u241b|\\033|\\x1[bB]|\\u001[bB]|\\e)(?:\[[0-9;?]{0,40}[A-Za-z]|\(B)"
     r"|\x1b\][^\x07\x1b]{0,500}(?:\x07|\x1b\\)"
 )
-# An atomic group, because before Python 3.11.5 (Debian 12 has 3.11.2) a possessive group can take a failed try along.
-_QUOTING = re.compile(r"(?>(?:[A-Z]{1,4}>\s|[\s>]|\|(?![a-z])|&gt;|&nbsp;)*)")
+# Bounded, since each repeat takes memory.
+_QUOTING = re.compile(r"(?:[A-Z]{1,4}>\s|[\s>]+|\|(?![a-z])|&gt;|&nbsp;){0,1000}")
 _LOOKALIKES = {
     # A non-breaking space saved as Latin-1 decodes to U+FFFD.
     **dict.fromkeys([0xA0, 0x202F, 0x205F, 0x3000, 0xFFFD, *range(0x2000, 0x200B)], " "),

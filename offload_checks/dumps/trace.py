@@ -1,5 +1,7 @@
 """The output of `ovs-appctl ofproto/trace`. Each of its stages is a flow that OVS would install."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field

@@ -4,6 +4,8 @@ Mail wraps at spaces, a terminal at any column, and authors after commas. A flow
 sign of being the last, so a flow stays open until a line arrives that can't belong to it.
 """
 
+from __future__ import annotations
+
 import re
 
 from offload_checks.dumps import limits
@@ -21,9 +23,9 @@ _BEGINS = re.compile(_FIRST)
 _BEGINS_LATER = re.compile(rf"(?<![a-z_])(?:ufid: ?[\w-]{{8,40}},|(?:{_KEYS})\([^\s]{{0,300}}?\), ?\w{{1,20}}\()")
 _COUNTERS = re.compile(r"packets: ?[0-9]+, ?bytes:")
 _COUNTER_NAME = re.compile(r"(?:packets|bytes|used|flags|offloaded|dp|actions):")
-_NEXT_ON_THE_LINE = re.compile(rf"(?<=[^,\s])\s++(?={_FIRST})|(?<![_\s])(?=ufid:)")
+_NEXT_ON_THE_LINE = re.compile(rf"(?<=[^,\s])\s+(?={_FIRST})|(?<![_\s])(?=ufid:)")
 _ONLY_IN_A_MATCH = re.compile(r"ufid:|in_port\(|recirc_id\(|skb_priority\(0/0|eth_type\(|packets:")
-_ACTION_TEXT = re.compile(r"[,()]\S*$|[\w.=/:|+{}-]*+[,()][^\s]*$")
+_ACTION_TEXT = re.compile(r"[,()]\S*$|[\w.=/:|+{}-]*[,()][^\s]*$")
 _WORD = re.compile(r"[\w.-]{1,15}")
 _NARROWEST_TERMINAL = 60
 

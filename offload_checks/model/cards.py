@@ -3,6 +3,8 @@
 Support bundles store these, so a new field needs a default and an old one keeps its name.
 """
 
+from __future__ import annotations
+
 from dataclasses import dataclass, field
 
 from switchdev.model import HealthReporter

@@ -3,6 +3,8 @@
 Support bundles store these, so a new field needs a default and an old one keeps its name.
 """
 
+from __future__ import annotations
+
 from collections import Counter
 from dataclasses import dataclass
 from enum import IntEnum
@@ -64,7 +66,7 @@ def turnover(before: Census | None, after: Census) -> dict[int, Turnover]:
         held = Counter(entry & _PHASE for entry in zone.entries)
         icmp = held.pop(Phase.ICMP, 0)
         opened, moved, stuck = _changes(earlier.get(zone.id, ()), zone.entries, partial)
-        amounts = held.total() * scale, held[Phase.CLOSED] * scale, icmp * scale
+        amounts = sum(held.values()) * scale, held[Phase.CLOSED] * scale, icmp * scale
         found[zone.id] = Turnover(*amounts, opened * per_second, moved * per_second, stuck)
     return found
 

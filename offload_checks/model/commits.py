@@ -1,5 +1,7 @@
 """What a flow's ct actions leave with a connection, as its later packets come out of conntrack."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Iterator
 

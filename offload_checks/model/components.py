@@ -1,5 +1,7 @@
 """The versions of the four components that offload depends on."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable
 
 from offload_checks.model.host import HostState

@@ -5,6 +5,8 @@ Only this package looks inside that text. Others ask a Flow, or a Shape for the 
 Support bundles store flows, so a new field needs a default and an old one keeps its name.
 """
 
+from __future__ import annotations
+
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping

@@ -1,5 +1,7 @@
 """The addresses, protocol and ports that a flow matches, as numbers, so that two matches can be compared."""
 
+from __future__ import annotations
+
 import re
 import socket
 from functools import lru_cache
@@ -21,10 +23,10 @@ class Bits(NamedTuple):
     value: int
     mask: int
 
-    def overlaps(self, other: "Bits") -> bool:
+    def overlaps(self, other: Bits) -> bool:
         return not (self.value ^ other.value) & self.mask & other.mask
 
-    def within(self, other: "Bits") -> bool:
+    def within(self, other: Bits) -> bool:
         return self.mask & other.mask == other.mask and self.overlaps(other)
 
 
@@ -41,7 +43,7 @@ def _value(header: str, text: str) -> int | None:
     if header == "eth":
         return mac_number(text)
     try:
-        return int.from_bytes(socket.inet_pton(socket.AF_INET if header == "ipv4" else socket.AF_INET6, text))
+        return int.from_bytes(socket.inet_pton(socket.AF_INET if header == "ipv4" else socket.AF_INET6, text), "big")
     except (OSError, ValueError):
         return None
 

@@ -4,6 +4,8 @@ Support bundles store these, so a new field needs a default and an old one keeps
 None always means "could not be read" or "the driver doesn't tell", never "absent".
 """
 
+from __future__ import annotations
+
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 

@@ -3,6 +3,8 @@
 Support bundles store these, so a new field needs a default and an old one keeps its name.
 """
 
+from __future__ import annotations
+
 from dataclasses import dataclass, field, replace
 
 from ovs_flows.rules import Rule
@@ -20,9 +22,9 @@ class OvnObject:
     name: str = ""
     detail: str = ""  # what tells a row without a name from others, such as an ACL's match
     external_ids: dict[str, str] = field(default_factory=dict)  # only those that name an owner
-    parent: "OvnObject | None" = None  # its router, switch or port group
+    parent: OvnObject | None = None  # its router, switch or port group
 
-    def without_text(self) -> "OvnObject":
+    def without_text(self) -> OvnObject:
         return replace(self, detail="", parent=self.parent and self.parent.without_text())
 
 
@@ -37,7 +39,7 @@ class Origin:
     hit: bool = True  # False: no packet of these flows matched its rules, which OVS merely examined
     traced: bool = True  # False: OVS could not tell the flows' rules, so these are all that could be theirs
 
-    def without_text(self) -> "Origin":
+    def without_text(self) -> Origin:
         rules = tuple(replace(rule, match="", actions="") for rule in self.rules)
         return replace(self, rules=rules, objects=tuple(each.without_text() for each in self.objects))
 
@@ -49,7 +51,7 @@ class Origins:
     gaps: dict[str, str] = field(default_factory=dict)  # why "openflow", "southbound" or "northbound" was not read
     looked_at: tuple[str, ...] = ()  # the UFIDs of the flows whose rules were sought
 
-    def without_text(self) -> "Origins":
+    def without_text(self) -> Origins:
         """Rules and matches hold names and addresses in forms that can't be told from other words and numbers."""
         gaps = dict.fromkeys(self.gaps, "the reason is redacted")
         return replace(self, found=tuple(each.without_text() for each in self.found), gaps=gaps)

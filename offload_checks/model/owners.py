@@ -1,5 +1,7 @@
 """Who an OVN object belongs to, from the external_ids that Neutron and ovn-kubernetes give it."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 

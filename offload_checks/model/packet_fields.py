@@ -3,6 +3,8 @@
 Fields have their OpenFlow names. As elsewhere in the model, what can't be read is left out and nothing fails.
 """
 
+from __future__ import annotations
+
 import ipaddress
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -189,9 +191,7 @@ def from_datapath(match: str, options: Options) -> Headers:
             found[f"tun_metadata{index}"] = read_bits("tun_metadata", data)
     if fields.get("packet_type.ns") == "1" and (kind := read_bits("dl_type", fields.get("packet_type.id", ""))):
         found |= {"packet_type": exact("packet_type", 1 << 16 | kind.value), "dl_type": kind}
-    for inner, tag, tpid in zip(
-        ("", "1"), ("vlan", "cvlan"), re.findall(r"eth_type\((\w+)\),vlan", match), strict=False
-    ):
+    for inner, tag, tpid in zip(("", "1"), ("vlan", "cvlan"), re.findall(r"eth_type\((\w+)\),vlan", match)):
         vid, pcp = (read_bits("vlan_tci", fields.get(f"{tag}.{name}", "")) or Bits(0, 0) for name in ("vid", "pcp"))
         tci = Bits(TAGGED | vid.value | pcp.value << 13, TAGGED | vid.mask & _VID | pcp.mask << 13 & _PCP)
         found |= {f"tpid{inner}": read_bits("tpid", tpid), f"vlan_tci{inner}": tci}
@@ -204,7 +204,7 @@ def _formatter(name: str) -> Callable[[int], str]:
     if _ADDRESS.search(name):
         return lambda value: str((ipaddress.IPv4Address if _WIDTHS[name] == 32 else ipaddress.IPv6Address)(value))
     if _WIDTHS[name] == 48:
-        return lambda value: value.to_bytes(6).hex(":")
+        return lambda value: value.to_bytes(6, "big").hex(":")
     if name == "dl_type":
         return "0x{:04x}".format
     return (lambda value: f"{value:#x}" if value else "0") if _HEX.fullmatch(name) else str

@@ -1,5 +1,7 @@
 """A rate limit on a port. Support bundles store these, so a new field needs a default and an old one keeps its name."""
 
+from __future__ import annotations
+
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 

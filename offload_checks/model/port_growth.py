@@ -1,5 +1,7 @@
 """How much each port's counters grew between two readings."""
 
+from __future__ import annotations
+
 from dataclasses import replace
 
 from offload_checks.model.sample import Counters, PortCounters

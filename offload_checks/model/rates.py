@@ -1,7 +1,9 @@
 """What a flow's counters say: its packets a second between two samples, and whether any reach the CPU."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, Optional
 
 from msgspec.structs import replace
 
@@ -17,7 +19,7 @@ REFRESH_SECONDS = 1.0  # how often mlx5 fetches its flow counters from the NIC
 _SAME_REFRESH = 0.05  # seconds
 _WRAP = 1 << 32
 
-Identity = tuple[str | None, int | None]
+Identity = tuple[Optional[str], Optional[int]]
 
 
 class Period(NamedTuple):

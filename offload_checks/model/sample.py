@@ -3,6 +3,8 @@
 Support bundles store these, so a new field needs a default and an old one keeps its name.
 """
 
+from __future__ import annotations
+
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal
@@ -102,6 +104,6 @@ class Sample:
     origins: Origins | None = None  # the rules and OVN objects behind its faults; None if they were not sought
     survey: Origins | None = None  # OVN's settings on this chassis, whatever the traffic
 
-    def baseline(self, before: "Sample") -> Iterable[Flow]:
+    def baseline(self, before: Sample) -> Iterable[Flow]:
         """The flows that this sample's counters have grown from."""
         return before.flows

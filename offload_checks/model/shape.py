@@ -3,6 +3,8 @@
 A large host has few shapes and very many flows, so each shape is parsed and judged once.
 """
 
+from __future__ import annotations
+
 import re
 from dataclasses import dataclass
 from functools import cached_property, lru_cache

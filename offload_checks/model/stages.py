@@ -1,14 +1,17 @@
 """How flows lead to one another by recirculation. Flows are named by their position in the list."""
 
+from __future__ import annotations
+
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from typing import Optional
 
 from offload_checks.model.flows import Flow
 
 # Packets keep their input port from stage to stage, and hand-written chains reuse numbers across ports.
-Stage = tuple[str | None, int]
+Stage = tuple[Optional[str], int]
 
 _PROTOCOL = re.compile(r"ipv[46]\([^()]*proto=([0-9]{1,3})(?:/0xff)?[,)]")
 _LONGEST = 32  # stages; OVS itself gives up far sooner

@@ -1,5 +1,7 @@
 """What a flow does with conntrack. Unlike a Shape, this keeps the zones' numbers."""
 
+from __future__ import annotations
+
 import re
 from functools import lru_cache
 from typing import NamedTuple
@@ -50,7 +52,5 @@ def _effects(actions: str) -> tuple[tuple[int, ...], frozenset[int], bool]:
     shape = Shape("", actions, later_stage=True)
     calls = [dict(terms(term.arguments)) for term in shape.actions if term.name == "ct"]
     zones = tuple(number(options.get("zone")) or 0 for options in calls)
-    commits = frozenset(
-        zone for zone, each in zip(zones, calls, strict=True) if {"commit", "force_commit"} & each.keys()
-    )
+    commits = frozenset(zone for zone, each in zip(zones, calls) if {"commit", "force_commit"} & each.keys())
     return zones, commits, bool(shape.actions) and not shape.outputs and "recirc" not in shape.names

@@ -1,5 +1,7 @@
 """Release numbers, of Open vSwitch and of Linux."""
 
+from __future__ import annotations
+
 import re
 
 Version = tuple[int, int, int]

@@ -1,5 +1,7 @@
 """Turns flows on the CPU, or a chassis's whole rule set, into origins."""
 
+from __future__ import annotations
+
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -113,7 +115,7 @@ class Finder:
         if unknown := [each for each in every if each not in self._objects]:
             fresh = not self._objects
             databases.gaps |= self._gaps
-            self._objects.update(zip(unknown, databases.objects(unknown, set(points)), strict=True))
+            self._objects.update(zip(unknown, databases.objects(unknown, set(points))))
             self._gaps, self._version = dict(databases.gaps), databases.version or self._version
             if fresh or "southbound" in self._gaps:
                 seconds = _RETRY_SECONDS if "southbound" in self._gaps else _REMEMBERED_SECONDS

@@ -4,6 +4,8 @@ A rule's cookie starts the UUID of a logical flow, whose stage-hint starts that 
 database alone gives most names. Each step is one transaction for all of the rules.
 """
 
+from __future__ import annotations
+
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -100,7 +102,7 @@ class Databases:
         if not suspects:
             return []
         links = self.southbound(lambda database: _links(database, suspects)) or [_Link()] * len(suspects)
-        links = [_with_logged_name(link, *suspect) for link, suspect in zip(links, suspects, strict=True)]
+        links = [_with_logged_name(link, *suspect) for link, suspect in zip(links, suspects)]
         full = self.northbound(lambda database: _completed(database, suspects, links, points))
         return full or [link.objects for link in links]
 
@@ -133,7 +135,7 @@ def _cookie(rule: Rule) -> str:
 def _links(south: Database, suspects: Sequence[Suspect]) -> list[_Link]:
     keys = list({key for _, rule in suspects if (key := ovn_rules.datapath_key(rule))})
     bindings = south.select(Query("Datapath_Binding", DATAPATH_COLUMNS, [("tunnel_key", "==", key)]) for key in keys)
-    datapaths = {key: rows[0] for key, rows in zip(keys, bindings, strict=True) if rows}
+    datapaths = {key: rows[0] for key, rows in zip(keys, bindings) if rows}
     flows = _logical_flows(south, [rule for _, rule in suspects if rule.cookie])
     links = []
     for setting, rule in suspects:
@@ -232,9 +234,9 @@ def _with_bindings(
     objects = [each for link in links for each in link.objects]
     names = list({each.name for each in objects if each.table in (SWITCH_PORT, ROUTER_PORT)})
     copies = south.select(Query("Port_Binding", ["external_ids"], [("logical_port", "==", name)]) for name in names)
-    ports = {name: _owners(rows[0]) for name, rows in zip(names, copies, strict=True) if rows}
+    ports = {name: _owners(rows[0]) for name, rows in zip(names, copies) if rows}
     hints = (each.uuid for each in objects if each.table == "Load_Balancer")
-    vips = [_vip_guess(rule, link.backends) for (_, rule), link in zip(suspects, links, strict=True) if link.backends]
+    vips = [_vip_guess(rule, link.backends) for (_, rule), link in zip(suspects, links) if link.backends]
     balancers = {uuid_of(row)[:8]: row for row in south.by_prefix("Load_Balancer", _COLUMNS, hints, guesses=vips)}
 
     def completed(each: OvnObject) -> OvnObject:
@@ -243,7 +245,7 @@ def _with_bindings(
         return replace(each, external_ids=ports.get(each.name, {})) if each.table.endswith("_Port") else each
 
     done = []
-    for (setting, rule), link in zip(suspects, links, strict=True):
+    for (setting, rule), link in zip(suspects, links):
         binding = datapaths.get(ovn_rules.datapath_key(rule) or 0)
         found = tuple(map(completed, link.objects))
         if setting == "ovn-unknown-mac" and binding:
@@ -284,7 +286,7 @@ def _completed(
             hinted[table, uuid_of(row)[:8]].append(row)
     named = list({(each.table, each.name) for each in objects if each.table.endswith("_Port") and not each.uuid})
     queries = (Query(table, _COLUMNS, [("name", "==", name)]) for table, name in named)
-    hinted.update(zip(named, north.select(queries), strict=True))
+    hinted.update(zip(named, north.select(queries)))
     sampled = _sampled_acls(north, points) if any(setting == "ovn-acl-sample" for setting, _ in suspects) else []
 
     def rows_of(setting: str, link: _Link, each: OvnObject) -> list[tuple[str, Row]]:
@@ -297,7 +299,7 @@ def _completed(
         return [(each.table, row) for row in rows[:1]]
 
     found = []
-    for (setting, _), link in zip(suspects, links, strict=True):
+    for (setting, _), link in zip(suspects, links):
         parent = link.datapath and parents.get(link.datapath.uuid, link.datapath)
         full: list[OvnObject] = []
         for each in link.objects or [OvnObject("")]:
@@ -331,7 +333,7 @@ def _routes(north: Database, router: OvnObject, prefix: str) -> list[Row]:
 def _port_groups(north: Database, acls: Iterable[str]) -> dict[str, OvnObject]:
     uuids = [uuid for uuid in acls if len(uuid) > 8]
     holders = north.select(Query("Port_Group", _COLUMNS, [("acls", "includes", ["uuid", uuid])]) for uuid in uuids)
-    return {uuid: described("Port_Group", rows[0]) for uuid, rows in zip(uuids, holders, strict=True) if rows}
+    return {uuid: described("Port_Group", rows[0]) for uuid, rows in zip(uuids, holders) if rows}
 
 
 def labelled_acls(north: Database) -> list[OvnObject]:

@@ -3,6 +3,8 @@
 Table numbers move between releases, so none is used here. OVN's registers and controller opcodes have not moved.
 """
 
+from __future__ import annotations
+
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -64,31 +66,30 @@ def identity(setting: str, rule: Rule) -> object:
 def setting_of(feature: str, rule: Rule, groups: Mapping[int, str]) -> str:
     """`groups` holds the bridge's dp_hash groups if the feature is a hash."""
     too_large = rule.value("reg9") == _TOO_LARGE
-    match feature:
-        case "ct_state dnat" if too_large:
-            return "ovn-gateway-mtu-match"
-        case "check_pkt_len":
-            return "ovn-gateway-mtu"
-        case "controller" if too_large:
-            return "ovn-gateway-mtu"
-        case "controller" if logs(rule):
-            return "ovn-acl-log"
-        case "sample":
-            return "ovn-acl-sample" if "resubmit" in rule.actions else "ovn-drop-sample"
-        case "hash":
-            return "ovn-lb-hash" if any("nat(dst=" in groups.get(each, "") for each in rule.groups) else "ovn-ecmp-hash"
-        case "set_queue" | "skb_priority":
-            return "ovn-port-qos"
-        case "set pkt_mark":
-            return "ovn-packet-mark"
-        case "meter":
-            return "ovn-qos-rate"
-        case "ct tuple" if rule.priority >= _FIRST_ACL_PRIORITY and FEATURES[feature].matches_in(rule):
-            return "ovn-acl-ct-translation"
-        case "address rewrite" if _STATELESS_NAT.fullmatch(rule.actions):
-            return "ovn-stateless-nat"
-        case "unknown MAC":
-            return "ovn-unknown-mac"
+    if feature == "ct_state dnat" and too_large:
+        return "ovn-gateway-mtu-match"
+    if feature == "check_pkt_len":
+        return "ovn-gateway-mtu"
+    if feature == "controller" and too_large:
+        return "ovn-gateway-mtu"
+    if feature == "controller" and logs(rule):
+        return "ovn-acl-log"
+    if feature == "sample":
+        return "ovn-acl-sample" if "resubmit" in rule.actions else "ovn-drop-sample"
+    if feature == "hash":
+        return "ovn-lb-hash" if any("nat(dst=" in groups.get(each, "") for each in rule.groups) else "ovn-ecmp-hash"
+    if feature in ("set_queue", "skb_priority"):
+        return "ovn-port-qos"
+    if feature == "set pkt_mark":
+        return "ovn-packet-mark"
+    if feature == "meter":
+        return "ovn-qos-rate"
+    if feature == "ct tuple" and rule.priority >= _FIRST_ACL_PRIORITY and FEATURES[feature].matches_in(rule):
+        return "ovn-acl-ct-translation"
+    if feature == "address rewrite" and _STATELESS_NAT.fullmatch(rule.actions):
+        return "ovn-stateless-nat"
+    if feature == "unknown MAC":
+        return "ovn-unknown-mac"
     return RULE
 
 

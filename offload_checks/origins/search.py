@@ -1,5 +1,7 @@
 """From a datapath flow to the OpenFlow rules that keep it on the CPU."""
 
+from __future__ import annotations
+
 import re
 import time
 from collections.abc import Iterator, Sequence
@@ -158,8 +160,8 @@ def _from_tables(tables: Tables, flow: Flow, feature: Feature) -> Iterator[Lead]
 
 def follow(tables: Tables, wanted: Sequence[tuple[Flow, Sequence[Feature]]]) -> Iterator[Lead]:
     traces = [tables.trace(flow) for flow, _ in wanted]
-    traced = {each.name for (_, features), trace in zip(wanted, traces, strict=True) if trace for each in features}
-    for (flow, features), trace in zip(wanted, traces, strict=True):
+    traced = {each.name for (_, features), trace in zip(wanted, traces) if trace for each in features}
+    for (flow, features), trace in zip(wanted, traces):
         for feature in features:
             if trace:
                 yield from _from_trace(tables, flow, feature, trace)

@@ -1,5 +1,7 @@
 """Adds origins to one report after another, at a small share of the time that passes."""
 
+from __future__ import annotations
+
 import threading
 import time
 from collections.abc import Callable
@@ -41,7 +43,7 @@ class _Search:
         self._collect()
         self._answer, self._question = Origins(), None
 
-    def _run(self, work: Callable[[], Origins], future: "Future[Origins]") -> None:
+    def _run(self, work: Callable[[], Origins], future: Future[Origins]) -> None:
         began = time.monotonic()
         try:
             found = work()

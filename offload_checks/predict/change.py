@@ -1,5 +1,7 @@
 """What a change of rules would do to today's traffic."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple

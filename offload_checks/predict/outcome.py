@@ -1,5 +1,7 @@
 """What becomes of one packet: a forecast for each of its stages, and the rules that are to blame."""
 
+from __future__ import annotations
+
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -88,7 +90,7 @@ class Oracle:
             stuck = Verdict(forecasts[at].verdict.flow, uncommitted(zones[0]).cause())
             forecasts[at] = forecasts[at]._replace(verdict=stuck)
         verdicts = waive_flows([each.verdict for each in forecasts], self._policy, self._ports, rates=False)
-        return Outcome(steps, [each._replace(verdict=kept) for each, kept in zip(forecasts, verdicts, strict=True)])
+        return Outcome(steps, [each._replace(verdict=kept) for each, kept in zip(forecasts, verdicts)])
 
     def _never_committed(self, first: Sequence[Step]) -> list[int]:
         """The zones in which such a connection would stay new, unless today's flows commit it on its way back."""

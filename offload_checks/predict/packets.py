@@ -1,5 +1,7 @@
 """Where one packet would run, given as `ofproto/trace` takes it."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -98,7 +100,7 @@ def _tag_types(frame: bytes) -> Iterator[tuple[str, Bits]]:
     for name, at in (("tpid", 12), ("tpid1", 16)):
         if frame[at : at + 2] not in _TAGS:
             return
-        yield name, exact(name, int.from_bytes(frame[at : at + 2]))
+        yield name, exact(name, int.from_bytes(frame[at : at + 2], "big"))
 
 
 def _entry(switch: Switch, bridge: str, number: str | None, text: str) -> Interface:

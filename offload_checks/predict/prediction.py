@@ -1,5 +1,7 @@
 """One whole prediction: the host is read, copied, and asked."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple

@@ -41,7 +41,7 @@ class Stream:
     def lookups(self) -> list[tuple[int, Headers]]:
         """Each conntrack zone that it passes, with what the next stage matches."""
         zones = (tracking(flow).zones for flow in self.flows)
-        return [(each[-1], match) for each, match in zip(zones, self.matches[1:], strict=False) if each]
+        return [(each[-1], match) for each, match in zip(zones, self.matches[1:]) if each]
 
     @property
     def hashed(self) -> Headers:

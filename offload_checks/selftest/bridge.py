@@ -4,6 +4,8 @@ A representor that is on another bridge has its database row moved here and back
 every setting.
 """
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from ipaddress import ip_address
 from typing import Any

@@ -1,5 +1,7 @@
 """Picks the two VFs to test with. Nothing here touches the host."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 

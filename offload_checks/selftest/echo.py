@@ -3,6 +3,8 @@
 Both endpoints are the kernel's own sockets, so a packet with a wrong MAC, tag or checksum is never delivered.
 """
 
+from __future__ import annotations
+
 import select
 import socket
 import struct

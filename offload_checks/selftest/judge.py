@@ -1,5 +1,7 @@
 """Decides a feature's row from its traffic and from two samples around it. Nothing here touches the host."""
 
+from __future__ import annotations
+
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace

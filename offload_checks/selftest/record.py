@@ -1,5 +1,7 @@
 """The VFs as a run found them. It is written before anything is touched, and removed once they are restored."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 from pathlib import Path
 

@@ -1,5 +1,7 @@
 """Takes VFs over for a test, and restores them however the run ends."""
 
+from __future__ import annotations
+
 import os
 import signal
 import syslog

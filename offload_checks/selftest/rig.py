@@ -1,5 +1,7 @@
 """Sets up the two VFs, their bridge and its rules, for as long as a test runs."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager
@@ -82,7 +84,7 @@ def set_up(wish: Wish, features: Sequence[Feature], say: Say) -> Iterator[Rig]:
         with restore.taken_over(taken) as namespaces:
             sender, receiver = (
                 Endpoint(namespace, inventory.link[saved.netdev.name], inventory.link[saved.representor.name])
-                for namespace, saved in zip(namespaces, taken, strict=True)
+                for namespace, saved in zip(namespaces, taken)
             )
             tunnels = sorted({feature.name for feature in features if feature.is_tunnel})
             missing = _connect(sender, receiver, features, bridge.create(switch, taken, tunnels, route))

@@ -3,6 +3,8 @@
 The numbers are those of linux/tc_act/*.h. Steps that OVS adds by itself, such as checksums, have no text.
 """
 
+from __future__ import annotations
+
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -128,9 +130,9 @@ def _decode(found: Attributes, port_name: Callable[[int], str]) -> Action:
 def _edits(options: Attributes, packed: bytes) -> Iterator[Edit]:
     headers = every(options.get(_EDITED_HEADERS, b""), _EDITED_HEADER)
     edits = _EDIT.iter_unpack(packed[: len(packed) // _EDIT.size * _EDIT.size])
-    for header, (kept, value, offset) in zip(headers, edits, strict=False):
+    for header, (kept, value, offset) in zip(headers, edits):
         name = _HEADER_TYPES.get(number(attributes(header).get(1, b"")), "")
-        yield Edit(name, int.from_bytes(kept), int.from_bytes(value), offset)
+        yield Edit(name, int.from_bytes(kept, "big"), int.from_bytes(value, "big"), offset)
 
 
 def bookkeeping(kind: str, option: int, start: int) -> tuple[Span, ...]:
@@ -169,37 +171,37 @@ def _next(verdict: int, following: int, end: int) -> int:
 
 
 def _action(action: Action) -> str:
-    match action.kind, action.operation:
-        case "mirred", "ingress":  # OVS has no word for this: the packet goes to the host's own stack
-            return f"ingress({action.port})"
-        case "mirred", "egress":
-            return action.port
-        case "gact", _ if action.verdict & ~_OPERAND == VERDICTS["goto"]:
-            return f"recirc({action.verdict & _OPERAND:#x})"
-        case "gact", _:
-            texts = {VERDICTS["pass"]: "accept()", VERDICTS["drop"]: "drop", VERDICTS["trap"]: "trap()"}
-            return texts.get(action.verdict, "")
-        case "tunnel_key", "set":
-            return _encapsulation(action)
-        case "pedit", _:
-            return joined(*_rewrites(action.edits)) or "set(packet(...))"
-        case "ct", _:
-            return _conntrack(action)
-        case "vlan", "pop":
-            return "pop_vlan"
-        case "vlan", operation:
-            tag = (f"{field.name}={field.read(action.options) or 0}" for field in FIELDS["vlan"])
-            return term("push_vlan" if operation == "push" else "modify_vlan", *tag)
-        case "mpls", "pop" | "push":
-            return f"{action.operation}_mpls({_fields(action)})"
-        case "mpls", _:
-            return f"set(mpls({_fields(action)}))"
-        case "police", _:
-            return "meter(...)"
-        case "skbedit", _:
-            return term("set", term("skb_mark", FIELDS["skbedit"][0].read(action.options)))
-        case "csum" | "tunnel_key", _:
-            return ""
+    kind, operation = action.kind, action.operation
+    if kind == "mirred" and operation == "ingress":  # OVS has no word for this: the packet goes to the host's own stack
+        return f"ingress({action.port})"
+    if kind == "mirred" and operation == "egress":
+        return action.port
+    if kind == "gact" and action.verdict & ~_OPERAND == VERDICTS["goto"]:
+        return f"recirc({action.verdict & _OPERAND:#x})"
+    if kind == "gact":
+        texts = {VERDICTS["pass"]: "accept()", VERDICTS["drop"]: "drop", VERDICTS["trap"]: "trap()"}
+        return texts.get(action.verdict, "")
+    if kind == "tunnel_key" and operation == "set":
+        return _encapsulation(action)
+    if kind == "pedit":
+        return joined(*_rewrites(action.edits)) or "set(packet(...))"
+    if kind == "ct":
+        return _conntrack(action)
+    if kind == "vlan" and operation == "pop":
+        return "pop_vlan"
+    if kind == "vlan":
+        tag = (f"{field.name}={field.read(action.options) or 0}" for field in FIELDS["vlan"])
+        return term("push_vlan" if operation == "push" else "modify_vlan", *tag)
+    if kind == "mpls" and operation in ("pop", "push"):
+        return f"{action.operation}_mpls({_fields(action)})"
+    if kind == "mpls":
+        return f"set(mpls({_fields(action)}))"
+    if kind == "police":
+        return "meter(...)"
+    if kind == "skbedit":
+        return term("set", term("skb_mark", FIELDS["skbedit"][0].read(action.options)))
+    if kind in ("csum", "tunnel_key"):
+        return ""
     return f"{action.kind}()"
 
 
@@ -254,4 +256,4 @@ def _rewrites(edits: Sequence[Edit]) -> Iterator[str]:
 
 
 def _bits(header: int, first: int, width: int) -> bytes:
-    return (header >> 8 * _LONGEST_HEADER - first - width & (1 << width) - 1).to_bytes(width // 8)
+    return (header >> 8 * _LONGEST_HEADER - first - width & (1 << width) - 1).to_bytes(width // 8, "big")

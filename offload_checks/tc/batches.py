@@ -1,5 +1,7 @@
 """Decodes filters in Python, thousands of messages at a time. native.c does the same."""
 
+from __future__ import annotations
+
 import sys
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
@@ -59,10 +61,10 @@ class _Batch:
             *(column[:] for column in (software, hardware, size)),
         )
 
-    def _word(self, offset: int) -> "array[int]":
+    def _word(self, offset: int) -> array[int]:
         return self._words[offset // 4 :: self._stride]
 
-    def _wide(self, span: Span | None) -> "array[int]":
+    def _wide(self, span: Span | None) -> array[int]:
         """Netlink aligns 64-bit values to 32 bits only, so they are put together from their halves."""
         if span is None:
             return array("Q", [0]) * self._count
@@ -85,13 +87,13 @@ def _batches(messages: list[bytes]) -> Iterator[_Batch]:
             pending += (list(compress(messages, chosen)) for chosen in (strangers, strangers.translate(_NOT)))
 
 
-def _larger(one: "array[int]", other: "array[int]") -> "array[int]":
+def _larger(one: array[int], other: array[int]) -> array[int]:
     if is_zero(one) or one == other:
         return other
-    return one if is_zero(other) else array("Q", [a if a > b else b for a, b in zip(one, other, strict=True)])
+    return one if is_zero(other) else array("Q", [a if a > b else b for a, b in zip(one, other)])
 
 
-def _software(packets: "array[int]", hardware: "array[int]", sizes: "array[int]") -> "array[int]":
+def _software(packets: array[int], hardware: array[int], sizes: array[int]) -> array[int]:
     if is_zero(hardware):
         return packets
     if packets == hardware:

@@ -4,6 +4,8 @@ Between two datagrams the kernel remembers only how many classifiers (a priority
 earlier one goes meanwhile, it carries on in the wrong one and leaves out the rest of this, without any error.
 """
 
+from __future__ import annotations
+
 import struct
 from collections import defaultdict
 from collections.abc import Iterable, Iterator

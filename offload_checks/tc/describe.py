@@ -4,6 +4,8 @@ Many filters differ only in their addresses, which no diagnosis reads. They shar
 in place of those, and is decoded once.
 """
 
+from __future__ import annotations
+
 import socket
 import struct
 from collections.abc import Callable, Iterator, Sequence
@@ -112,8 +114,8 @@ class Describer:
         varying, known = tuple(sorted(_varying(message))), self._known.setdefault(len(message), [])
         outlines = next((each for each in known if each.varying == varying), None)
         if outlines is None:
-            starts, ends = zip(*varying, (len(message), 0), strict=True)
-            outlines = _Outlines(varying, picker(zip(ends, starts[1:], strict=False)), cookie, {})
+            starts, ends = zip(*varying, (len(message), 0))
+            outlines = _Outlines(varying, picker(zip(ends, starts[1:])), cookie, {})
             known.insert(0, outlines)
             del known[LAYOUTS_PER_LENGTH:]
         if len(outlines.texts) >= _MOST_OUTLINES:
@@ -125,7 +127,7 @@ class Describer:
     def decode(self, message: bytes) -> Text:
         top = attributes(message, TCMSG.size)
         options = attributes(top.get(TCA_OPTIONS, b""))
-        protocol = socket.ntohs(TCMSG.unpack_from(message)[-1] & 0xFFFF).to_bytes(2)
+        protocol = socket.ntohs(TCMSG.unpack_from(message)[-1] & 0xFFFF).to_bytes(2, "big")
         return Text(
             keys.match_text(options, keys.matched_flags(options), protocol),
             actions.actions_text(actions.decode_actions(options.get(FLOWER_ACT, b""), self._port_name)),

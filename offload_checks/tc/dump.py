@@ -1,5 +1,7 @@
 """Asks the kernel for qdiscs and filters."""
 
+from __future__ import annotations
+
 import errno
 import socket
 import struct

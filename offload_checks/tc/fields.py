@@ -1,5 +1,7 @@
 """Values and their masks, spelled as Open vSwitch spells them in a datapath flow."""
 
+from __future__ import annotations
+
 import socket
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
@@ -42,11 +44,11 @@ def address(value: bytes) -> str:
 
 def decimal(value: bytes) -> str:
     """In network byte order, as is `hexadecimal`."""
-    return str(int.from_bytes(value))
+    return str(int.from_bytes(value, "big"))
 
 
 def hexadecimal(value: bytes) -> str:
-    return _hex(int.from_bytes(value))
+    return _hex(int.from_bytes(value, "big"))
 
 
 def native_decimal(value: bytes) -> str:

@@ -25,7 +25,7 @@ class HookFilters:
             like = Flow(None, hook.port, place, "tc", block=hook.block, egress=hook.egress, skip_hw=skip_hw)
             table = Table(like, columns)
             if (whole := self._tables.setdefault((in_hw, skip_hw), table)) is not table:
-                for column, more in zip(whole.columns, columns, strict=True):
+                for column, more in zip(whole.columns, columns):
                     column.extend(more)
 
     @cached_property
@@ -45,14 +45,14 @@ def _without_repeats(tables: list[Table]) -> list[Table]:
     for table in tables:
         columns = table.columns
         place = paired(columns.handle, columns.info)
-        seen.update(place if is_zero(columns.chain) else map(hash, zip(place, columns.chain, strict=True)))
+        seen.update(place if is_zero(columns.chain) else map(hash, zip(place, columns.chain)))
     if len(seen) == sum(map(len, tables)):
         return tables
     taken: set[tuple[int, int, int]] = set()
     kept = []
     for table in tables:
         columns = table.columns
-        rows = dict(zip(zip(columns.chain, columns.info, columns.handle, strict=True), range(len(table)), strict=True))
+        rows = dict(zip(zip(columns.chain, columns.info, columns.handle), range(len(table))))
         kept.append(table.take([row for place, row in rows.items() if place not in taken]))
         taken.update(rows)
     return [table for table in kept if table]

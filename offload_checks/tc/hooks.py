@@ -1,5 +1,7 @@
 """The places where filters hang, each named once."""
 
+from __future__ import annotations
+
 import struct
 from collections.abc import Container, Iterable, Mapping
 

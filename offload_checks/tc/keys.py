@@ -3,7 +3,11 @@
 The numbers are those of TCA_FLOWER_KEY_* in linux/pkt_cls.h. The kernel leaves out a key whose mask is zero.
 """
 
+from __future__ import annotations
+
+import sys
 from collections.abc import Iterable, Mapping
+from typing import Literal
 
 from offload_checks.tc.fields import (
     Attributes,
@@ -18,7 +22,6 @@ from offload_checks.tc.fields import (
     term,
     tunnel_options,
 )
-from switchdev.netlink import number
 
 Flags = Mapping[str, bool]  # those that are matched, each with the state that it must have
 
@@ -89,8 +92,8 @@ FIELDS = (*_TUNNEL, *_CONNTRACK, *_ETH, *_VLAN, *_INNER_VLAN, *_IP["ipv4"], *_IP
 def matched_flags(keys: Attributes) -> Flags:
     flags: dict[str, bool] = {}
     for at, bits in _FLAGS.items():
-        read = number if bits is _CT_FLAGS else int.from_bytes
-        value, mask = read(keys.get(at, b"")), read(keys.get(at + 1, b""))
+        order: Literal["little", "big"] = sys.byteorder if bits is _CT_FLAGS else "big"
+        value, mask = (int.from_bytes(keys.get(key, b""), order) for key in (at, at + 1))
         flags |= {name: bool(value & bit) for name, bit in bits.items() if mask & bit}
     return flags
 

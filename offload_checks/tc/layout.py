@@ -4,6 +4,8 @@ Walking attributes is slow in Python, and a dump's messages come in a handful of
 is walked, and the rest are only compared with it in the places that the walk depended on.
 """
 
+from __future__ import annotations
+
 import struct
 from collections.abc import Iterable, Iterator
 
@@ -22,10 +24,10 @@ _BASIC, _BASIC_HW, _PKT64 = 1, 7, 8
 
 Span = tuple[int, int]  # start and end
 
-_known: dict[int, tuple["Layout", ...]] = {}
+_known: dict[int, tuple[Layout, ...]] = {}
 
 
-def layout_of(message: bytes) -> "Layout":
+def layout_of(message: bytes) -> Layout:
     """The message's length is a multiple of four. Raises Damaged."""
     known = _known.get(len(message), ())
     for layout in known:
@@ -44,8 +46,8 @@ def picker(wanted: Iterable[Span]) -> struct.Struct:
             merged[-1] = (merged[-1][0], end)
         else:
             merged.append((start, end))
-    gaps = (start - before for (start, _), (_, before) in zip(merged, [(0, 0), *merged], strict=False))
-    return struct.Struct("".join(f"{gap}x{end - start}s" for gap, (start, end) in zip(gaps, merged, strict=True)))
+    gaps = (start - before for (start, _), (_, before) in zip(merged, [(0, 0), *merged]))
+    return struct.Struct("".join(f"{gap}x{end - start}s" for gap, (start, end) in zip(gaps, merged)))
 
 
 class Layout:

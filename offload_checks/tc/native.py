@@ -1,5 +1,7 @@
 """Loads native.c's library. It is optional: without it the same work is done in Python, more slowly."""
 
+from __future__ import annotations
+
 import ctypes
 import functools
 import mmap
@@ -57,7 +59,7 @@ class RowReader:
                 columns = (self._column(number * len(_TYPES) + at, code, rows) for at, code in enumerate(_TYPES))
                 yield Rows(Columns(*columns), in_hw, skip_hw)
 
-    def _column(self, number: int, code: str, rows: int) -> "array[int]":
+    def _column(self, number: int, code: str, rows: int) -> array[int]:
         column, start = array(code), number * _CAPACITY * 8
         column.frombytes(self._space[start : start + rows * column.itemsize])
         return column

@@ -1,5 +1,7 @@
 """Finds a policer that every packet of a port meets, as Open vSwitch adds for `ingress_policing_rate`."""
 
+from __future__ import annotations
+
 import socket
 from collections.abc import Iterable, Iterator, Sequence
 

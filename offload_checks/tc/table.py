@@ -54,10 +54,10 @@ class Table(Struct, frozen=True):
         return len(self.columns.handle)
 
     def cookies(self) -> Iterator[Cookie]:
-        return zip(self.columns.cookie_head, self.columns.cookie_tail, strict=True)
+        return zip(self.columns.cookie_head, self.columns.cookie_tail)
 
     def identities(self) -> Iterator[Identity]:
-        return zip(self.columns.cookie_head, self.columns.cookie_tail, self.columns.handle, strict=True)
+        return zip(self.columns.cookie_head, self.columns.cookie_tail, self.columns.handle)
 
     def packets(self) -> Sequence[int]:
         software, hardware = self.columns.software, self.columns.hardware
@@ -103,7 +103,7 @@ def identity(flow: Flow) -> Identity:
 
 def grouped(keys: Iterable[K], values: Iterable[V]) -> dict[K, list[V]]:
     groups: defaultdict[K, list[V]] = defaultdict(list)
-    for key, value in zip(keys, values, strict=True):
+    for key, value in zip(keys, values):
         groups[key].append(value)
     return groups
 

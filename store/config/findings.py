@@ -1,5 +1,7 @@
 """The keys that say what counts as a finding. They change nothing on the host."""
 
+from __future__ import annotations
+
 import re
 from dataclasses import dataclass
 from typing import Annotated

@@ -1,7 +1,9 @@
 """What a config says. Each field is a key; its annotation holds the check that the reader runs on it."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass, field
-from typing import Annotated, Any
+from typing import Annotated, Any, Union
 
 from store.config import function_names, values
 from store.config.findings import AcceptConfig, CheckConfig
@@ -100,7 +102,7 @@ class BondConfig:
     link_up: bool = True
 
 
-UplinkConfig = NicConfig | BondConfig
+UplinkConfig = Union[NicConfig, BondConfig]
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,10 @@
 msgspec stops at the first error, so it is given one value at a time.
 """
 
+from __future__ import annotations
+
 import dataclasses
 import json
-import tomllib
 import types
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -13,6 +14,7 @@ from typing import Annotated, Any, Union, get_args, get_origin
 
 import msgspec
 
+from store.annotations import field_types
 from store.config import rules, values
 from store.config.model import Config
 from store.errors import ConfigError
@@ -52,8 +54,8 @@ def load(path: Path, more_rules: Rules | None = None) -> Config:
 def parse(text: str, source: str = "config", more_rules: Rules | None = None) -> Config:
     """`more_rules` checks what only a higher layer knows."""
     try:
-        document = tomllib.loads(text)
-    except (ValueError, RecursionError) as error:
+        document = msgspec.toml.decode(text)
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
         hint = (
             "Retype the curly quotes and non-breaking spaces in it."
             if any(char in text for char in LOOKALIKES)
@@ -73,7 +75,7 @@ def parse(text: str, source: str = "config", more_rules: Rules | None = None) ->
 
 def accepts(model: Any, key: str, value: object) -> bool:
     """Whether a table of this kind may hold this value, and keeps it as it is spelled."""
-    kind = next(field.type for field in dataclasses.fields(model) if field.name == key)
+    kind = field_types(model)[key]
     problems: list[rules.Problem] = []
     return _value(kind, list(value) if isinstance(value, tuple) else value, key, problems) == value and not problems
 
@@ -95,7 +97,7 @@ def _table(model: Any, table: object, where: str, problems: list[rules.Problem])
         required = field.default is dataclasses.MISSING and field.default_factory is dataclasses.MISSING
         if waiver := field.metadata.get("required_unless"):
             required = not _value(bool, table.get(waiver, False), waiver, [])
-        value = _value(field.type, table[key], prefix + key, problems) if key in table else None
+        value = _value(field_types(model)[field.name], table[key], prefix + key, problems) if key in table else None
         if key not in table and required:
             problems.append((prefix + key, f"missing. Add a line {key} = … to this table."))
         if value is not None or required:
@@ -104,7 +106,7 @@ def _table(model: Any, table: object, where: str, problems: list[rules.Problem])
 
 
 def _value(kind: Any, value: object, where: str, problems: list[rules.Problem]) -> Any:
-    if get_origin(kind) in (Union, types.UnionType) and type(None) in get_args(kind):
+    if get_origin(kind) in (Union, getattr(types, "UnionType", Union)) and type(None) in get_args(kind):
         kind = get_args(kind)[0]
     if dataclasses.is_dataclass(kind):
         return _table(kind, value, where, problems)

@@ -1,5 +1,7 @@
 """Checks for single config values. Each returns the value in its one spelling, or raises ValueError."""
 
+from __future__ import annotations
+
 import difflib
 import ipaddress
 import re
@@ -115,7 +117,7 @@ def external_ids(table: Mapping[str, object]) -> dict[str, str]:
     for key, value in table.items():
         if key == "inhw" or key.startswith("inhw-"):
             raise ValueError(f"{key!r} is one of inhw's own marks. Choose another key.")
-        if not isinstance(value, str | int):
+        if not isinstance(value, (str, int)):
             raise ValueError(f"{key!r} is {value!r}. Put the value in double quotes, and a key that has a dot too.")
         if not key or not f"{key}{value}".isprintable():
             raise ValueError(f"{key!r} = {value!r} has an empty key or a control character. Remove it.")

@@ -1,5 +1,7 @@
 """A config's tables as TOML, without the keys that have their defaults."""
 
+from __future__ import annotations
+
 import dataclasses
 import json
 import re

@@ -1,5 +1,7 @@
 """What each NIC driver does that devlink doesn't tell. Each module here defines one subclass of `Driver`."""
 
+from __future__ import annotations
+
 import pkgutil
 from functools import cache
 from importlib import import_module

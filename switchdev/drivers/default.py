@@ -1,14 +1,16 @@
 """What inhw assumes of a driver that it doesn't know. A driver's own file overrides what differs."""
 
+from __future__ import annotations
+
 import os
 import re
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import NamedTuple, Optional
 
 from switchdev.model import LinkStatistics, Nic
 
 # A port's totals, and the part of them that crossed the CPU. In both, rx is what enters the switch.
-Counts = tuple[LinkStatistics | None, LinkStatistics | None]
+Counts = tuple[Optional[LinkStatistics], Optional[LinkStatistics]]
 
 
 class Reading(NamedTuple):

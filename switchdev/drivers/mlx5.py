@@ -1,5 +1,7 @@
 """NVIDIA ConnectX and BlueField."""
 
+from __future__ import annotations
+
 from dataclasses import replace
 
 from switchdev import sysfs

@@ -147,7 +147,7 @@ def bonded(sample, mode="802.3ad", lag="active", blocks=(20, 20, 20)):
     sample = link(sample, "bond0", kind="bond", bond_mode=mode, mtu=9000, up=True)
     sample = link(link(sample, "p0", master="bond0"), "p1", master="bond0", mtu=9000)
     sample = nic(nic(sample, lag_state=lag), PF1, lag_state=lag, eswitch=Eswitch("switchdev", "none", "basic"))
-    qdiscs = {name: Qdisc("ingress", block) for name, block in zip(("bond0", "p0", "p1"), blocks, strict=True)}
+    qdiscs = {name: Qdisc("ingress", block) for name, block in zip(("bond0", "p0", "p1"), blocks)}
     return host(
         ports(route(sample, device="br-acme"), port("bond0")),
         qdiscs=sample.host.qdiscs | qdiscs,

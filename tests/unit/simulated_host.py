@@ -3,6 +3,8 @@
 The lab holds the planner against the driver itself. This is for the many orders of events that would be too slow there.
 """
 
+from __future__ import annotations
+
 import copy
 import errno
 from dataclasses import dataclass, field, replace
@@ -206,53 +208,52 @@ class SimulatedHost:
     def write(self, host, key, value):
         self._count(key, before=True)
         card, device = self.world.cards.get(key.pci), self.world.devices.get(name_of(key))
-        match key.kind:
-            case "param" if key.item == "esw_multiport":
-                refuse(value and any(each.mode == "legacy" for each in self.world.cards.values()), "needs switchdev")
-                refuse(value == self.world.multiport or any(map(self._bound, PFS)), "the LAG can't change")
-                self.world.multiport = value
-            case "param":
-                refuse(card.mode != "legacy", "it is set in legacy mode only")
-                setattr(card, "steering" if key.item == "flow_steering_mode" else "metadata", value)
-            case "rx-ring" | "tx-ring" | "channels":
-                card.queues = replace(card.queues, **{key.kind.replace("-", "_"): value})
-            case "autoprobe" | "ipv6":
-                setattr(card, key.kind, value)
-            case "encap-mode":
-                refuse(self._hidden(card), "no eswitch")
-                refuse(card.mode != "legacy" and not self.old, "it would lose the slow path")
-                card.encap = value
-            case "eswitch-mode":
-                refuse(self._bound(key.pci), "VFs are bound")
-                refuse(self.driver == "ice" and card.macs, "VFs exist")
-                self._set_mode(key.pci, value)
-            case "vf-count":
-                if self.old and card.macs and card.mode == "switchdev":
-                    self._set_mode(key.pci, "legacy")
-                card.macs = [NO_MAC] * value
-                for index in range(8):
-                    self._exists(f"eth{key.pci[-1]}v{index}", False)
-                    self._exists(f"eth{key.pci[-1]}v{index}", card.autoprobe and index < value)
-                self._remake(key.pci)
-            case "vf-driver":
-                self._exists(f"eth{key.pci[-1]}v{key.vf}", value and card.autoprobe)
-            case "vf-mac":
-                refuse(f"eth{key.pci[-1]}v{key.vf}" in self.world.devices, "a bound driver would not see the MAC")
-                card.macs[key.vf] = value
-            case "tc-offload" | "mtu" | "link-up":
-                refuse(device is None, "no such device")
-                setattr(device, {"tc-offload": "tc", "mtu": "mtu", "link-up": "up"}[key.kind], value)
-            case "address":
-                refuse(device is None, "no such device")
-                (device.addresses.add if value else device.addresses.remove)(key.item)
-            case "bond":
-                self._exists(key.name, value is not None)
-                self.world.bonds = {key.name: value} if value else {}
-            case "bond-member":
-                device.master = value
-                self._try_lag()
-            case "ovs-restart":
-                self.pid, self.offloading = self.pid + 1, self.world.options.get("hw-offload") == "true"
+        if key.kind == "param" and key.item == "esw_multiport":
+            refuse(value and any(each.mode == "legacy" for each in self.world.cards.values()), "needs switchdev")
+            refuse(value == self.world.multiport or any(map(self._bound, PFS)), "the LAG can't change")
+            self.world.multiport = value
+        elif key.kind == "param":
+            refuse(card.mode != "legacy", "it is set in legacy mode only")
+            setattr(card, "steering" if key.item == "flow_steering_mode" else "metadata", value)
+        elif key.kind in ("rx-ring", "tx-ring", "channels"):
+            card.queues = replace(card.queues, **{key.kind.replace("-", "_"): value})
+        elif key.kind in ("autoprobe", "ipv6"):
+            setattr(card, key.kind, value)
+        elif key.kind == "encap-mode":
+            refuse(self._hidden(card), "no eswitch")
+            refuse(card.mode != "legacy" and not self.old, "it would lose the slow path")
+            card.encap = value
+        elif key.kind == "eswitch-mode":
+            refuse(self._bound(key.pci), "VFs are bound")
+            refuse(self.driver == "ice" and card.macs, "VFs exist")
+            self._set_mode(key.pci, value)
+        elif key.kind == "vf-count":
+            if self.old and card.macs and card.mode == "switchdev":
+                self._set_mode(key.pci, "legacy")
+            card.macs = [NO_MAC] * value
+            for index in range(8):
+                self._exists(f"eth{key.pci[-1]}v{index}", False)
+                self._exists(f"eth{key.pci[-1]}v{index}", card.autoprobe and index < value)
+            self._remake(key.pci)
+        elif key.kind == "vf-driver":
+            self._exists(f"eth{key.pci[-1]}v{key.vf}", value and card.autoprobe)
+        elif key.kind == "vf-mac":
+            refuse(f"eth{key.pci[-1]}v{key.vf}" in self.world.devices, "a bound driver would not see the MAC")
+            card.macs[key.vf] = value
+        elif key.kind in ("tc-offload", "mtu", "link-up"):
+            refuse(device is None, "no such device")
+            setattr(device, {"tc-offload": "tc", "mtu": "mtu", "link-up": "up"}[key.kind], value)
+        elif key.kind == "address":
+            refuse(device is None, "no such device")
+            (device.addresses.add if value else device.addresses.remove)(key.item)
+        elif key.kind == "bond":
+            self._exists(key.name, value is not None)
+            self.world.bonds = {key.name: value} if value else {}
+        elif key.kind == "bond-member":
+            device.master = value
+            self._try_lag()
+        elif key.kind == "ovs-restart":
+            self.pid, self.offloading = self.pid + 1, self.world.options.get("hw-offload") == "true"
         self._count(key, before=False)
 
     def _set_mode(self, pci, mode):

@@ -158,7 +158,7 @@ def test_two_logged_acls_get_their_own_share_owner_and_fix(chassis):
         ),
         (0.3, "`log` on ACL dns53 of port group pg_1", "Neutron security group rule r-1, security group g-1"),
     ]
-    for verdict, acl in zip(report.verdicts, (0xAC1, 0xAC2), strict=True):
+    for verdict, acl in zip(report.verdicts, (0xAC1, 0xAC2)):
         assert f"`ovn-nbctl set ACL {uuid(acl)[1]} log=false`" in verdict.cause.fix
 
 

@@ -1,6 +1,5 @@
 """From samples to the text that Prometheus reads, on a host whose traffic the test sets."""
 
-import itertools
 import json
 import logging
 import re
@@ -176,10 +175,10 @@ def test_no_reading_makes_a_counter_go_back(readings):
         for clock, (index, total, slow, sent) in enumerate(readings)
     ]
     totals, before = {}, [0] * 6
-    for earlier, later in itertools.pairwise(samples):
+    for earlier, later in zip(samples, samples[1:]):
         totals = add_traffic(totals, account_between_scans(earlier, later, {"vf0": FlowTally(50)}), later.clock)
         now = [*vars(totals["vf0"].packets).values(), *vars(totals["vf0"].bytes).values()]
-        assert all(new >= old for new, old in zip(now, before, strict=True))
+        assert all(new >= old for new, old in zip(now, before))
         before = now
 
 

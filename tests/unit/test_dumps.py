@@ -142,7 +142,7 @@ def test_a_prefix_on_each_line_loses_nothing(prefix, name):
 
 def test_the_lines_of_two_hosts_may_be_mixed():
     other = TC.replace("pf0vf1", "pf1vf5").replace("cookie 0", "cookie f").replace("not_in_hw", "in_hw")
-    pairs = zip(TC.splitlines(), other.splitlines(), strict=True)
+    pairs = zip(TC.splitlines(), other.splitlines())
     dump = read("".join(f"hv1: {one}\nhv2: {two}\n" for one, two in pairs))
     assert (dump.filters, dump.skipped) == (read(TC + other).filters, 0)
 

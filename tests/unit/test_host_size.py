@@ -1,5 +1,7 @@
 """A small host's flows get their text from OVS, and a large host's from tc. The verdicts must not depend on that."""
 
+from __future__ import annotations
+
 import random
 import socket
 from collections import Counter
@@ -32,10 +34,10 @@ ROUTES = HEALTHY.host.routes | {LOST_PEER: Route(LOST_PEER, None), SILENT_PEER: 
 IPV4 = "eth(src=00:00:00:00:00:00/00:00:00:00:00:00),eth_type(0x0800),ipv4(proto={},ttl=0/0,frag={})"
 # What OVS prints for a match, wildcards included, and the filter's keys.
 MATCHES = {
-    "any": (IPV4.format("0/0", "no"), {48: (1).to_bytes(4)}),
-    "fragment": (IPV4.format("0/0", "later"), {47: (1).to_bytes(4), 48: (3).to_bytes(4)}),
-    "sctp": (IPV4.format(132, "no") + ",sctp(src=0/0,dst=0/0)", {9: b"\x84", 48: (1).to_bytes(4)}),
-    "ping": (IPV4.format(1, "no") + ",icmp(type=8,code=0/0)", {9: b"\1", 51: b"\x08", 48: (1).to_bytes(4)}),
+    "any": (IPV4.format("0/0", "no"), {48: (1).to_bytes(4, "big")}),
+    "fragment": (IPV4.format("0/0", "later"), {47: (1).to_bytes(4, "big"), 48: (3).to_bytes(4, "big")}),
+    "sctp": (IPV4.format(132, "no") + ",sctp(src=0/0,dst=0/0)", {9: b"\x84", 48: (1).to_bytes(4, "big")}),
+    "ping": (IPV4.format(1, "no") + ",icmp(type=8,code=0/0)", {9: b"\1", 51: b"\x08", 48: (1).to_bytes(4, "big")}),
 }
 
 
@@ -55,9 +57,9 @@ class Kind:
         counters = {"packets": packets, "hardware": hardware, "size": 64 * packets, "cookie": u32(number) * 4}
         keys, first = {8: b"\x08\x00", **MATCHES[self.match][1]}, []
         if self.port.endswith(("sys", "4789")):
-            keys[26] = (7).to_bytes(4)
+            keys[26] = (7).to_bytes(4, "big")
         if self.peer:
-            header = {2: parameters(3, 1), 7: (7).to_bytes(4), 4: socket.inet_aton(self.peer)}
+            header = {2: parameters(3, 1), 7: (7).to_bytes(4, "big"), 4: socket.inet_aton(self.peer)}
             first = [other("tunnel_key", *header.items(), (10, bytes([not self.checksum])))]
         if self.output == "ct":
             first, last = [other("ct")], action("gact", options=attr(2, parameters(2 << 28 | 1)), **counters)

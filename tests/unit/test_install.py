@@ -5,9 +5,9 @@ import functools
 import json
 import os
 import subprocess
-import tomllib
 from pathlib import Path
 
+import msgspec
 import pytest
 
 from agent.cli import cli, run
@@ -221,6 +221,6 @@ def test_the_man_page_has_every_command():
 
 
 def test_the_wheel_lists_every_monitoring_file():
-    wheel = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["tool"]["hatch"]["build"]["targets"]["wheel"]
+    wheel = msgspec.toml.decode((CHECKOUT / "pyproject.toml").read_text())["tool"]["hatch"]["build"]["targets"]["wheel"]
     shipped = {f"monitoring/{path.name}" for path in (CHECKOUT / "monitoring").iterdir() if path.is_file()}
     assert wheel["force-include"] == {name: f"inhw_data/{name}" for name in {"systemd", *shipped}}

@@ -1,7 +1,9 @@
 """Wrapping lines and narrowing tables, and which width applies."""
 
+import fcntl
 import os
 import shlex
+import struct
 import subprocess
 import termios
 
@@ -37,7 +39,7 @@ def test_a_wrapped_line_fits_and_loses_nothing(line, width):
 def test_a_narrowed_table_fits_and_loses_no_cell(rows, width):
     header, *lines = table(("A", "B", "C", "D"), rows, right=[2], indent="  ")
     assert max(map(cell_len, fitted([header, *lines], width))) <= width
-    for row, line in zip(rows, lines, strict=True):
+    for row, line in zip(rows, lines):
         shown = ink("".join(fit(line, width)))
         assert all(ink(fit(str(cell), None)[0]) in shown for cell in row if cell is not None)
 
@@ -99,7 +101,7 @@ def test_the_width_of_a_terminal(monkeypatch, columns, size, width):
         monkeypatch.setenv("COLUMNS", columns)
     theirs, ours = os.openpty()
     with open(theirs), open(ours, "w") as terminal:
-        termios.tcsetwinsize(ours, (24, size))
+        fcntl.ioctl(ours, termios.TIOCSWINSZ, struct.pack("4H", 24, size, 0, 0))
         assert width_of(terminal) == width
 
 

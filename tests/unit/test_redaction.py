@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from agent.reports.bundle import judge, with_report
 from offload_checks.analysis.assessment import assess
 from offload_checks.bundle import BundleError, archive, gather, names, redaction
-from offload_checks.bundle.addresses import Addresses
+from offload_checks.bundle.addresses import Addresses, is_mask
 from offload_checks.bundle.contents import Bundle, Manifest, Samples, encode, read
 from offload_checks.bundle.members import DMESG, MEMBERS, OVS_LOG
 from offload_checks.bundle.redaction import redact
@@ -83,7 +83,7 @@ def filled(kind, text, within=()):
     origin, arguments = get_origin(kind), get_args(kind)
     if origin is Literal:
         return arguments[0]
-    if origin in (Union, types.UnionType):
+    if origin in (Union, getattr(types, "UnionType", Union)):
         chosen = str if str in arguments else arguments[0]
         return None if within.count(chosen) > 1 else filled(chosen, text, within)  # a type can hold its own kind
     if origin is dict:
@@ -346,6 +346,7 @@ def test_what_diagnosis_needs_is_kept(text):
 @given(st.ip_addresses(), st.integers(0, 255), st.sampled_from(["{}", "dst={},", "peer:{}: lost", "[{}]:80", "to {}."]))
 def test_addresses_keep_their_kind_and_their_subnet(address, last, frame):
     other = type(address)(int(address) & ~0xFF | last)
+    assume(not any(is_mask(int(each)) for each in (address, other)))  # a mask is kept
     left, right = frame.split("{}")
     one, two = (
         ip_address(ADDRESSES.replace(frame.format(each)).removeprefix(left).removesuffix(right))

@@ -212,7 +212,7 @@ def test_an_address_that_was_moved_or_whose_device_was_bridged_is_not_added_agai
 def test_no_port_holds_up_another(fates):
     config = SIMPLE + TUNNEL
     host = applied(config)
-    fate = dict(zip(list(host.world.ports), fates, strict=True))
+    fate = dict(zip(list(host.world.ports), fates))
     theirs = (PortSpec("br0", tag=20), False)
     for name in fate:
         if fate[name] == "conflict":

@@ -1,5 +1,7 @@
 """A setting is one unit in one file, and one that inhw doesn't know is an error."""
 
+from __future__ import annotations
+
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,6 +13,7 @@ from agent.bringup.repair import repair
 from agent.bringup.settings import all_settings
 from agent.bringup.steps import Kind
 from store import journal
+from store.annotations import field_types
 from store.config import Config, NicConfig, parse
 from store.config.model import Count
 from store.errors import StoreError
@@ -48,7 +51,7 @@ class HostWithExample(SimulatedHost):
 def length(monkeypatch, tmp_path):
     """Follows the recipe in CONTRIBUTING.md, and gives the file that holds p0's queue length."""
     monkeypatch.setattr(settings, "__path__", [*settings.__path__, str(HERE / "example_setting")])
-    monkeypatch.setattr(Config.__dataclass_fields__["nics"], "type", tuple[NicWithExample, ...])
+    monkeypatch.setitem(field_types(Config), "nics", tuple[NicWithExample, ...])
     monkeypatch.setattr(sysfs, "ROOT", tmp_path)
     sysfs.net_device("p0").mkdir(parents=True)
     (path := sysfs.net_device("p0") / "tx_queue_len").write_text("1000")

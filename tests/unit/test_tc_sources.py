@@ -64,7 +64,7 @@ KEYS = [
         "eth(dst=01:00:00:00:00:00/ff:00:00:00:00:00),eth_type(0x0800),"
         "ipv4(dst=10.1.0.0/255.255.0.0,proto=17,tos=0/0x3,frag=no),udp(src=256/0xff00,dst=53)",
         {4: b"\1" + bytes(5), 5: b"\xff" + bytes(5), 8: IPV4, 9: b"\x11", 12: ip("10.1.0.0"), 13: ip("255.255.0.0")}
-        | {73: b"\0", 74: b"\3", 20: b"\1\0", 37: b"\xff\0", 21: b"\0\x35", 38: FULL[:2], 48: (1).to_bytes(4)},
+        | {73: b"\0", 74: b"\3", 20: b"\1\0", 37: b"\xff\0", 21: b"\0\x35", 38: FULL[:2], 48: (1).to_bytes(4, "big")},
         "dst_mac 01:00:00:00:00:00/8 eth_type ipv4 ip_proto udp ip_tos 0/0x3 dst_ip 10.1.0.0/16 dst_port 53 "
         "src_port 256/0xff00 ip_flags nofrag",
         {"dst_mac": "01:00:00:00:00:00/8", "eth_type": "ipv4", "ip_proto": "udp", "ip_tos": 0, "ip_tos_mask": "0x3"}
@@ -80,8 +80,21 @@ KEYS = [
     (
         "tunnel(tun_id=0x2a,ipv6_dst=2001:db8::1,ttl=64,tp_dst=4789,vxlan(gbp(...)),flags(+df-csum)),"
         "eth_type(0x0800),ipv4(proto=47,frag=later)",
-        {26: (42).to_bytes(4), 33: ip6("2001:db8::1"), 82: b"@", 45: (4789).to_bytes(2), 84: attr(2, b""), 8: IPV4}
-        | {9: b"/", 110: (8).to_bytes(4), 111: (12).to_bytes(4), 47: (1).to_bytes(4), 48: (3).to_bytes(4)},
+        {
+            26: (42).to_bytes(4, "big"),
+            33: ip6("2001:db8::1"),
+            82: b"@",
+            45: (4789).to_bytes(2, "big"),
+            84: attr(2, b""),
+            8: IPV4,
+        }
+        | {
+            9: b"/",
+            110: (8).to_bytes(4, "big"),
+            111: (12).to_bytes(4, "big"),
+            47: (1).to_bytes(4, "big"),
+            48: (3).to_bytes(4, "big"),
+        },
         "eth_type ipv4 ip_proto 0x2f enc_dst_ip 2001:db8::1 enc_key_id 42 enc_dst_port 4789 enc_ttl 64 "
         "vxlan_opts 1/255 ip_flags frag/nofirstfrag enc_flags notuncsum/tundf",
         {"eth_type": "ipv4", "ip_proto": "2f", "enc_dst_ip": "2001:db8::1", "enc_key_id": 42, "enc_dst_port": 4789}

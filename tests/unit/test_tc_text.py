@@ -30,11 +30,16 @@ def decode(*actions, keys=None):
             {8: b"\x08\x00", 9: b"\x11", 12: ip("10.1.0.0"), 13: ip("255.255.0.0"), 21: b"\0\x35", 38: b"\xff\xff"},
             "eth_type(0x0800),ipv4(dst=10.1.0.0/255.255.0.0,proto=17),udp(dst=53)",
         ),
-        ({8: b"\x08\x00", 47: (1).to_bytes(4), 48: (3).to_bytes(4)}, "eth_type(0x0800),ipv4(frag=later)"),
+        ({8: b"\x08\x00", 47: (1).to_bytes(4, "big"), 48: (3).to_bytes(4, "big")}, "eth_type(0x0800),ipv4(frag=later)"),
         ({8: b"\x86\xdd", 9: b":", 55: b"\x87", 56: b"\xff"}, "eth_type(0x86dd),ipv6(proto=58),icmpv6(type=135)"),
         ({23: struct.pack("=H", 10), 8: b"\x08\x06"}, "eth_type(0x0800),vlan(vid=10),encap(eth_type(0x0806))"),
         (
-            {26: (5).to_bytes(4), 45: (4789).to_bytes(2), 110: (8).to_bytes(4), 111: (12).to_bytes(4)},
+            {
+                26: (5).to_bytes(4, "big"),
+                45: (4789).to_bytes(2, "big"),
+                110: (8).to_bytes(4, "big"),
+                111: (12).to_bytes(4, "big"),
+            },
             "tunnel(tun_id=0x5,tp_dst=4789,flags(+df-csum))",
         ),
         (
@@ -61,7 +66,15 @@ def test_keys(keys, text):
             "set(eth(dst=02:00:00:00:00:09)),set(ipv4(tos=0x1/0x3))",
         ),
         (
-            [other("tunnel_key", (2, parameters(PIPE, 1)), (7, (5).to_bytes(4)), (4, ip("192.0.2.9")), (10, b"\0"))],
+            [
+                other(
+                    "tunnel_key",
+                    (2, parameters(PIPE, 1)),
+                    (7, (5).to_bytes(4, "big")),
+                    (4, ip("192.0.2.9")),
+                    (10, b"\0"),
+                )
+            ],
             "set(tunnel(tun_id=0x5,dst=192.0.2.9,flags(csum|key)))",
         ),
         (

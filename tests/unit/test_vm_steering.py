@@ -253,4 +253,4 @@ def test_the_made_up_frames_are_well_formed():
     announcement, probe = frames.announcement(MAC), frames.probe()
     assert (len(announcement), announcement[6:14].hex()) == (60, "52540000000a8035")
     covered = probe[22:] + bytes([0, 8, 0, 58])
-    assert sum(int.from_bytes(covered[at : at + 2]) for at in range(0, len(covered), 2)) % 0xFFFF == 0
+    assert sum(int.from_bytes(covered[at : at + 2], "big") for at in range(0, len(covered), 2)) % 0xFFFF == 0

@@ -1,5 +1,7 @@
 """A hypervisor in memory, behind the reconciler's two interfaces. Each change can be the last before a crash."""
 
+from __future__ import annotations
+
 import contextlib
 import re
 from dataclasses import dataclass, field, replace

@@ -1,5 +1,7 @@
 """What a setting is. Each `Setting` that a module of this package defines is found without being listed."""
 
+from __future__ import annotations
+
 import pkgutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace

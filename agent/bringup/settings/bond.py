@@ -1,5 +1,7 @@
 """Bonds, their members, and the waits for another tool's bond and for the hardware LAG."""
 
+from __future__ import annotations
+
 import errno
 
 from agent.bringup.observe import UPLINK, Observed, link_of, needed, nic_of

@@ -1,5 +1,7 @@
 """The tunnel endpoint: its VLAN device, its address and its routes."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from dataclasses import replace
 

@@ -1,5 +1,7 @@
 """Open vSwitch's options, bridges and ports, which are written in one transaction, and the work that follows it."""
 
+from __future__ import annotations
+
 from collections.abc import Container, Iterable, Sequence
 from typing import Any
 

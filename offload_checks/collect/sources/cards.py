@@ -3,6 +3,8 @@
 mstconfig takes seconds and holds a lock in the card meanwhile, so `check` and the service never come here.
 """
 
+from __future__ import annotations
+
 import re
 from collections.abc import Mapping
 from dataclasses import replace
@@ -63,5 +65,5 @@ def parse_settings(text: str) -> dict[str, FirmwareSetting]:
     for name, rest in _ROW.findall(text, header.end()):
         values = [int(named or bare) if named or bare else None for named, bare in _VALUE.findall(rest)]
         if len(values) == len(columns) and values[-1] is not None:
-            settings[name] = FirmwareSetting(dict(zip(columns, values, strict=True)).get("Current"), values[-1])
+            settings[name] = FirmwareSetting(dict(zip(columns, values)).get("Current"), values[-1])
     return settings

@@ -1,5 +1,7 @@
 """How many connections there are, and how many the NIC holds."""
 
+from __future__ import annotations
+
 import re
 import socket
 import time

@@ -1,5 +1,7 @@
 """The running kernel's build options and modules, and its per-CPU counters."""
 
+from __future__ import annotations
+
 import gzip
 import os
 import re

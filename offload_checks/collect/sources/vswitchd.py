@@ -1,5 +1,7 @@
 """What ovs-vswitchd says of the kernel datapath: its ports, its load and its flows."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Iterator
 
