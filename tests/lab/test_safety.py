@@ -78,6 +78,11 @@ def inhw(hv):
         tc qdisc add dev theirs ingress
         tc filter add dev theirs ingress protocol ip flower ip_proto udp action drop cookie {"ab" * 16}
         reload_driver
+        # The driver shows inline mode "none" until its first change to switchdev, when it reads the card's.
+        for pf in $LAB_PF0 $LAB_PF1; do
+            for mode in switchdev legacy; do devlink dev eswitch set pci/$pf mode $mode; done
+        done
+        udevadm settle
         devlink dev eswitch set pci/$LAB_PF0 encap-mode none
         {TUNE_UPLINK}
     """)
