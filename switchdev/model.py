@@ -61,6 +61,7 @@ class Vf:
     mac: str | None = None  # as set from the PF's side
     representor: str | None = None
     driver_override: str | None = None  # set by whoever means to pass the VF through
+    stalled: bool = False  # its driver is bound, but failed to make the netdev
 
 
 @dataclass(frozen=True)

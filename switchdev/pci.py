@@ -45,13 +45,21 @@ def _read_vf(pf: str, index: int) -> Vf | None:
         return None
     path = sysfs.pci_device(address)
     override = sysfs.read(path / "driver_override")
+    netdev = next(iter(sysfs.entries(path / "net")), None)
     return Vf(
         index=index,
         pci=address,
         driver=sysfs.link_name(path / "driver"),
         driver_override=None if override in ("(null)", "") else override,
-        netdev=next(iter(sysfs.entries(path / "net")), None),
+        netdev=netdev,
+        stalled=netdev is None and bool(_driverless_ethernet(address)),
     )
+
+
+def _driverless_ethernet(address: str) -> list[str]:
+    """From Linux 5.11, mlx5's netdev comes from an auxiliary device. Killing whoever binds the VF fails that part."""
+    devices = sysfs.pci_device(address).glob("*.eth.*")
+    return [device.name for device in devices if not sysfs.link_name(device / "driver")]
 
 
 def set_vf_count(pf: str, count: int) -> None:
@@ -73,3 +81,8 @@ def unbind(address: str) -> None:
 def bind(address: str) -> None:
     """Let the kernel choose the driver."""
     sysfs.write(sysfs.ROOT / "bus/pci/drivers_probe", address)
+
+
+def finish_binding(address: str) -> None:
+    for device in _driverless_ethernet(address):
+        sysfs.write(sysfs.ROOT / "bus/auxiliary/drivers_probe", device)

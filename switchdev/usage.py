@@ -27,7 +27,7 @@ def users(
     """
     bound = [vf for vf in vfs if vf.driver not in (None, "pci-stub")]
     passed = [vf for vf in bound if "vfio" in (vf.driver or "")]
-    away = [vf for vf in bound if vf not in passed and vf.netdev is None]
+    away = [vf for vf in bound if vf not in passed and vf.netdev is None and not vf.stalled]
     found = {vf.pci: f"is leased to VM {leased[vf.pci]}" for vf in vfs if vf.pci in leased}
     found |= _holders(passed) | _elsewhere(away)
     for vf in bound:

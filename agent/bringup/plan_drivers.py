@@ -40,7 +40,9 @@ def plan_binding(draft: Draft, nics: Sequence[Nic], driverless: Collection[tuple
         for index in range(count if isinstance(count, int) else 0):
             key = Key(Kind.VF_DRIVER, nic.pci, index)
             vf = None if draft.is_remade(key) else present.get(index)
-            if _is_ours_to_bind(nic, vf, (nic.pci, index) in driverless) and draft.set(key, True):
+            if not _is_ours_to_bind(nic, vf, (nic.pci, index) in driverless):
+                continue
+            if draft.set(key, True) or (vf and draft.set(replace(key, kind=Kind.VF_NETDEV), True, keeps=True)):
                 draft.remake_device(replace(key, role=VF_NETDEV))
     for key, value in (each for kind in kinds_in(Stage.DEVICE) for each in draft.each(kind, binding)):
         # A VF in a VM or a namespace is out of sight, and its settings are its user's business.

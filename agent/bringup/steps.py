@@ -16,6 +16,7 @@ class Kind(str, Enum):
     AUTOPROBE = "autoprobe"
     VF_COUNT = "vf-count"
     VF_DRIVER = "vf-driver"
+    VF_NETDEV = "vf-netdev"
     VF_MAC = "vf-mac"
     VF_RATE = "vf-rate"
     ESWITCH_MODE = "eswitch-mode"
@@ -67,7 +68,7 @@ class Step:
     accepts: tuple[State, ...] = ()  # values that serve as well as `after`
     optional: bool = False  # the run goes on if the driver can't do it
     endangers: tuple[str, ...] = ()  # the VFs that must not be in use, by PCI address
-    keeps: bool = False  # it only puts back what a mode change has reset
+    keeps: bool = False  # it only puts back what the driver has lost, so it is not undone
 
     @property
     def kind(self) -> str:

@@ -244,6 +244,14 @@ def test_apply_recovers_from_a_kill_after_each_step(hv, inhw, first_state):
     ]
     assert queues(hv) == TUNED
     assert "br-phy" in hv.sh("ip -o address show to 198.51.100.1").out
+    assert hv.sh("cat /sys/class/net/br-phy/mtu").out.split() == ["1600"]
+
+
+def test_apply_mends_a_vf_that_has_a_driver_and_no_netdev(hv):
+    vf = "/sys/bus/pci/devices/$LAB_PF0/virtfn0"
+    hv.sh(f"cd {vf}; part=$(echo mlx5_core.eth.*); echo $part > $part/driver/unbind")
+    assert [step["kind"] for step in hv.json("inhw apply --json")["steps"]] == ["vf-netdev", "mtu"]
+    assert hv.sh(f"cat {vf}/net/*/mtu").out.split() == ["1400"]
 
 
 def test_vfs_of_both_bonded_ports_talk_in_hardware(hv):

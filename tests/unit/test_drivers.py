@@ -124,6 +124,18 @@ def test_only_a_connectx_4_lx_insists_on_an_inline_mode(tree, device):
     assert (step.after, step.is_met_by("none")) == ("transport", device != 0x1015)
 
 
+@pytest.mark.parametrize("stalled", [True, False])
+def test_a_vf_whose_binding_was_cut_short_is_not_taken_for_one_in_use(tree, stalled):
+    tree.pf(0x1017, vfs=1)
+    ethernet = tree.vf(0, "mlx5_core") / "mlx5_core.eth.2"
+    ethernet.mkdir()
+    if not stalled:
+        os.symlink("../../drivers/mlx5_core.eth", ethernet / "driver")
+    found = inventory.observe()
+    (vf,) = found.nics[0].vfs
+    assert (vf.stalled, bool(usage.users(found, [vf], {}))) == (stalled, not stalled)
+
+
 def test_a_nic_without_sr_iov_says_so(tree):
     tree.pf(0x1017)
     tree.files(f"bus/pci/devices/{PF0}", sriov_totalvfs=0)

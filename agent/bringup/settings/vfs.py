@@ -95,6 +95,14 @@ DRIVER = Setting(
     makes_devices=True,
     read_back_seconds=30,
 )
+NETDEV = Setting(
+    Kind.VF_NETDEV,
+    describe=lambda step: "have the driver make the netdev, which it failed to",
+    read=lambda host, key: not vf.stalled if (vf := vf_of(host, key)) else ABSENT,
+    write=lambda host, key, made: pci.finish_binding(needed(vf_of(host, key)).pci),
+    journaled=False,
+    makes_devices=True,
+)
 MAC = Setting(
     Kind.VF_MAC,
     describe=lambda step: f"set the MAC to {step.change}",
