@@ -12,7 +12,8 @@ from agent.bringup.resolve import Resolved
 from agent.bringup.settings import current
 from agent.bringup.steps import Kind
 from agent.bringup.vlan_devices import VlanSpec, lower_of
-from ovs_flows.changes import PortSpec
+from ovs_flows.changes import PortSpec, is_ours
+from ovs_flows.model import Switch
 from store.journal import Key
 
 
@@ -56,6 +57,14 @@ def plan_vlans(draft: Draft, resolved: Resolved) -> None:
         mtu = draft.value(lower_of(endpoint.vlan, "mtu"))
         if not created and isinstance(mtu, int) and vlan_devices.is_ours(draft.host, endpoint.vlan_device):
             draft.wanted[replace(key, kind="mtu")] = mtu
+
+
+def plan_internal_mtus(draft: Draft, resolved: Resolved, switch: Switch) -> None:
+    for endpoint in resolved.endpoints:
+        bridge = switch.bridge.get(endpoint.config.uplink_bridge or "")
+        if endpoint.config.uplink_bridge and (bridge is None or is_ours(bridge)):
+            for key in endpoint.stack(Kind.INTERNAL_MTU)[1:]:
+                draft.set(key, True, keeps=True)
 
 
 def note_moved_ports(draft: Draft, resolved: Resolved) -> None:

@@ -14,7 +14,7 @@ from agent.bringup.draft import Draft, Wanted, configured
 from agent.bringup.mode_change import pending_restores
 from agent.bringup.observe import REPRESENTOR, Observed
 from agent.bringup.plan_drivers import plan_binding, plan_unbinding
-from agent.bringup.plan_endpoints import note_moved_ports, plan_vlans
+from agent.bringup.plan_endpoints import note_moved_ports, plan_internal_mtus, plan_vlans
 from agent.bringup.plan_eswitch import nic_change, plan_eswitches, plan_functions
 from agent.bringup.plan_switch import plan_switch
 from agent.bringup.resolve import Resolved, resolve
@@ -98,6 +98,7 @@ def _draw_up(resolved: Resolved, host: Observed) -> Plan:
         staying = {name for name in names if draft.value(Key(kind, name=name)) is not None}
         plan_links.plan_devices(draft, partial(_is_among, staying))
     plan_links.plan_devices(draft, lambda key: key.role == REPRESENTOR)
+    plan_internal_mtus(draft, resolved, host.switch)
     _plan_dropped_nics(draft, resolved)
     rest = draft.take()
 

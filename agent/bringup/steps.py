@@ -23,6 +23,7 @@ class Kind(str, Enum):
     ENCAP_MODE = "encap-mode"
     INLINE_MODE = "inline-mode"
     TC_OFFLOAD = "tc-offload"
+    INTERNAL_MTU = "internal-mtu"
     LINK_UP = "link-up"
     ADDRESS = "address"
     ROUTE = "route"
@@ -68,7 +69,7 @@ class Step:
     accepts: tuple[State, ...] = ()  # values that serve as well as `after`
     optional: bool = False  # the run goes on if the driver can't do it
     endangers: tuple[str, ...] = ()  # the VFs that must not be in use, by PCI address
-    keeps: bool = False  # it only puts back what the driver has lost, so it is not undone
+    keeps: bool = False  # it only puts back what has been lost on the way, so it is not undone
 
     @property
     def kind(self) -> str:

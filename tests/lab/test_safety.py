@@ -254,6 +254,12 @@ def test_apply_mends_a_vf_that_has_a_driver_and_no_netdev(hv):
     assert hv.sh(f"cat {vf}/net/*/mtu").out.split() == ["1400"]
 
 
+def test_apply_raises_an_endpoint_that_ovs_left_below_its_uplinks_mtu(hv):
+    hv.sh("ip link set br-phy mtu 1500")
+    assert [step["kind"] for step in hv.json("inhw apply --json")["steps"]] == ["internal-mtu"]
+    assert hv.sh("cat /sys/class/net/br-phy/mtu").out.split() == ["1600"]
+
+
 def test_vfs_of_both_bonded_ports_talk_in_hardware(hv):
     hv.sh("vf_netns $LAB_PF0 0 a 192.0.2.1/24; vf_netns $LAB_PF1 0 b 192.0.2.2/24")
     counted = "(( $(hw_packets pf0vf0) >= 4 && $(hw_packets pf1vf0) >= 4 ))"

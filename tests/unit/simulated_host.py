@@ -101,7 +101,7 @@ class SimulatedHost:
                 name,
                 index,
                 kind="bond" if name in world.bonds else "openvswitch" if name in world.bridges else None,
-                mtu=device.mtu,
+                mtu=self._mtu(name),
                 up=device.up,
                 master=device.master or ("ovs-system" if name in world.ports else None),
                 addresses=tuple(sorted(device.addresses)),
@@ -144,6 +144,13 @@ class SimulatedHost:
             autoprobe=card.autoprobe,
             ipv6=card.ipv6,
         )
+
+    def _mtu(self, name):
+        """An internal port has the least MTU of its bridge's devices."""
+        ports, devices = {name: spec for name, (spec, _) in self.world.ports.items()}, self.world.devices
+        bridge = ports[name].bridge if name in ports and ports[name].type == "internal" else name
+        leading = (other for other, spec in ports.items() if spec.bridge == bridge and not spec.type)
+        return min((devices[other].mtu for other in leading if other in devices), default=devices[name].mtu)
 
     def _hidden(self, card):
         return self.old and card.mode == "legacy" and not card.macs
