@@ -55,8 +55,14 @@ def nic_change(draft: Draft, nic: Nic) -> NicChange:
     multiport = any(draft.differs(key) or (moving and draft.value(key) is True) for key in keys)
     modes = _mode_changes(draft, nic)
     vfs_last = any(modes) and driver_of(nic).mode_change_needs_no_vfs
-    recount = draft.differs(Key(Kind.VF_COUNT, nic.pci)) or (vfs_last and bool(nic.vfs))
+    emptied = vfs_last or bool(_needing_no_vfs(draft, nic))
+    recount = draft.differs(Key(Kind.VF_COUNT, nic.pci)) or (emptied and bool(nic.vfs))
     return NicChange(recount, *modes, multiport, vfs_last)
+
+
+def _needing_no_vfs(draft: Draft, nic: Nic) -> list[Key]:
+    keys = (Key(Kind.PARAM, nic.pci, item=name) for name in driver_of(nic).params_without_vfs)
+    return list(filter(draft.differs, keys))
 
 
 def _mode_changes(draft: Draft, nic: Nic) -> tuple[bool, bool]:
@@ -122,8 +128,9 @@ def _to_keep(draft: Draft, changes: Changes) -> dict[Key, Value]:
 
 
 def _plan_legacy_mode(draft: Draft, changes: Changes, steering_chosen: Collection[str]) -> None:
+    later = [(nic, key) for nic, _ in changes for key in _needing_no_vfs(draft, nic)]
     for key, value in draft.each(Kind.PARAM, [nic for nic, _ in changes]):
-        if key.item != MULTIPORT:
+        if key.item != MULTIPORT and all(key != other for _, other in later):
             steering = key.item == STEERING
             # What another parameter does is unknown, so it is taken to interrupt traffic.
             draft.set(key, value, disruptive=not steering, optional=steering and key.pci not in steering_chosen)
@@ -131,6 +138,10 @@ def _plan_legacy_mode(draft: Draft, changes: Changes, steering_chosen: Collectio
     for nic, _ in changes:
         if not nic.eswitch_hidden:
             _set_encap(draft, nic)
+    for nic, key in later:
+        if nic.vfs:
+            _set_count(draft, nic, 0)
+        draft.set(key, draft.wanted[key], disruptive=True)
     for nic, change in changes:
         if change.recount and not change.vfs_last:
             _set_count(draft, nic)

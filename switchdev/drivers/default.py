@@ -30,6 +30,7 @@ class Driver:
     # By default, bring-up unbinds the VFs, sets the encap mode and their number, and then enters switchdev mode.
     mode_change_needs_no_vfs = False
     legacy_only_params: tuple[str, ...] = ()
+    params_without_vfs: tuple[str, ...] = ()  # it refuses to change these while there are VFs
     runtime_params: tuple[str, ...] = ()  # asked for by name when the kernel fails to list them
     inline_mode_models: tuple[str, ...] = ()  # these match only on the headers that a VF copies into each descriptor
     sriov_setting = "with the vendor's tool"  # where the firmware's SR-IOV switch and number of VFs are set

@@ -35,7 +35,8 @@ class Mlx5(Driver):
     name = "mlx5_core"
     vendor_id = 0x15B3
     models = MODELS
-    legacy_only_params = (STEERING, "esw_port_metadata")
+    params_without_vfs = ("esw_port_metadata",)
+    legacy_only_params = (STEERING, *params_without_vfs)
     runtime_params = (*legacy_only_params, MULTIPORT, "enable_remote_dev_reset")
     inline_mode_models = ("ConnectX-4", "ConnectX-4 Lx")
     sriov_setting = "SRIOV_EN and NUM_OF_VFS in mlxconfig"

@@ -221,6 +221,7 @@ class SimulatedHost:
             self.world.multiport = value
         elif key.kind == "param":
             refuse(card.mode != "legacy", "it is set in legacy mode only")
+            refuse(key.item == "esw_port_metadata" and card.macs, "the legacy eswitch of the VFs is in the way")
             setattr(card, "steering" if key.item == "flow_steering_mode" else "metadata", value)
         elif key.kind in ("rx-ring", "tx-ring", "channels"):
             card.queues = replace(card.queues, **{key.kind.replace("-", "_"): value})
