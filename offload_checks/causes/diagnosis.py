@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from offload_checks.causes import chains, judge, zone_rules
+from offload_checks.causes import chains, judge, leak_rules, zone_rules
 from offload_checks.causes.messages import DRIVER_NAME, recognise
 from offload_checks.causes.ports import Ports
 from offload_checks.causes.subject import Subject
@@ -56,6 +56,7 @@ class Judge:
         peers = self._peers(flow)
         skip_hw = None if flow.handle is None and flow.count == 1 else flow.skip_hw
         carries = self.stages.protocol(flow) if leaking else None
+        streams = bool(leaking) and leak_rules.streams(flow, self.host)
         match, actions = flow.outline
         key = (
             match,
@@ -69,19 +70,22 @@ class Judge:
             leaking,
             flow.userspace,
             carries,
+            streams,
         )
         if key not in self.known:
-            subject = self.subject(flow, skip_hw, carries)
+            subject = self.subject(flow, skip_hw, carries, streams)
             self.known[key] = self.hedged(subject, self._judge(flow, subject, leaking))
         return self.known[key]
 
     def _peers(self, flow: Flow) -> tuple[str, ...]:
         return tuple(flow.peers) if self.host.routes and flow.is_read else ()
 
-    def subject(self, flow: Flow, skip_hw: bool | None = None, carries: int | None = None) -> Subject:
+    def subject(
+        self, flow: Flow, skip_hw: bool | None = None, carries: int | None = None, streams: bool = False
+    ) -> Subject:
         shape, source = Shape(*flow.outline, later_stage=bool(flow.chain)), self.ports[flow.in_port]
-        peers = self._peers(flow)
-        return Subject(shape, source, flow.layer, skip_hw, peers, self.ports, self.host, self.version, carries)
+        known = self._peers(flow), self.ports, self.host, self.version
+        return Subject(shape, source, flow.layer, skip_hw, *known, carries, streams)
 
     def hedged(self, subject: Subject, cause: Cause | None) -> Cause | None:
         """One driver's refusal is only likely on another. A dump that names no driver is judged by the rules' own."""

@@ -8,8 +8,17 @@ from offload_checks.causes import path_rules
 from offload_checks.causes.packet_rules import NEW_CONNECTIONS
 from offload_checks.causes.subject import Subject
 from offload_checks.causes.table import Clue
-from offload_checks.model.host import Connections
+from offload_checks.model.flows import Flow
+from offload_checks.model.host import Connections, HostState
 from offload_checks.model.shape import GRE, PROTOCOL_NAMES, TCP, UDP
+
+_MOST_PER_HANDSHAKE = 4  # packets a second. Most hosts have some half-open connection, which explains no stream.
+
+
+def streams(flow: Flow, host: HostState) -> bool:
+    """Whether more of its packets reach the CPU than the host's half-open connections can account for."""
+    tcp = host.conntrack.protocols.get("tcp") if host.conntrack else None
+    return tcp is not None and (flow.software_rate or 0) > tcp.unassured * _MOST_PER_HANDSHAKE
 
 
 def inevitable(subject: Subject, protocol: int | None = None) -> Iterator[Clue]:
@@ -72,7 +81,7 @@ def _missing_connection(subject: Subject) -> Clue:
         return one_way
     if "+new" in shape.ct_state:
         return Clue("ct-handshake", "ct_state(+new)", "likely")
-    if worst == "tcp" and entries.unassured:
+    if worst == "tcp" and entries.unassured and not subject.streams:
         return Clue("ct-handshake", f"ct holds {entries.unassured} tcp connections that are not established", "likely")
     if worst and behind[worst] and worst not in ("tcp", "udp", "gre"):
         return Clue("ct-protocol", f"ct holds {entries.total} {worst} connections", "likely")

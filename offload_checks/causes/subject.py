@@ -24,6 +24,7 @@ class Subject:
     host: HostState
     version: Version | None
     carries: int | None = None  # the IP protocol, where the flow matches none and the stages around it tell
+    streams: bool = False  # see `leak_rules.streams`
 
     @cached_property
     def targets(self) -> list[tuple[Output, Port]]:

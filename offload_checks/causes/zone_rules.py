@@ -72,7 +72,7 @@ def blame_zones(stages: Stages, causes: list[Cause | None]) -> None:
     zones = _Zones(stages)
     for index, flow in enumerate(stages.flows):
         if flow.chain and flow.is_read and _may_be_stuck(flow, causes[index]):
-            for at, clue in zones.never_committed(index) if _is_new(flow) else zones.passed_twice(index):
+            for at, clue in zones.never_committed(index) if _is_new(flow) else zones.missed(index):
                 if _may_be_stuck(stages.flows[at], causes[at]):
                     causes[at] = clue.cause()
         if (
@@ -99,6 +99,7 @@ class _Zones:
         self._committed_in = cache(self._find_committed_in)
         self._forwards = cache(self._find_forwards)
         self._is_mostly_new = cache(self._find_is_mostly_new)
+        self._missed_before = cache(self._find_missed_before)
         self._translations = cache(self._find_translations)
 
     def _feeders(self, stage: Stage) -> list[Flow]:
@@ -129,8 +130,11 @@ class _Zones:
             self._blamed.add(stage)
             yield from ((at, uncommitted(zone)) for at in stages.feeders(stage))
 
-    def passed_twice(self, index: int) -> Iterator[tuple[int, Clue]]:
-        """Software reuses the connection that the first lookup found. The NIC looks up the translated packet anew."""
+    def missed(self, index: int) -> Iterator[tuple[int, Clue]]:
+        """A lookup that fails in the NIC after an earlier one has found the connection there.
+
+        In one zone, software reuses what the first lookup found, while the NIC looks up the translated packet anew.
+        """
         flow = self._flows[index]
         lookup = next(iter(_lookups(flow.actions)), None)
         if not leaks(flow) or lookup is None or lookup.commits or lookup.zone is None:
@@ -142,6 +146,9 @@ class _Zones:
                 f"ct(zone={lookup.zone}) again, after an earlier stage's ct(zone={lookup.zone},nat) ran in the NIC"
             )
             yield index, Clue("ct-zone-twice", evidence, "likely")
+        elif (flow.software_packets or 0) >= _FEWEST_PACKETS and self._misses_more(flow):
+            evidence = f"ct(zone={lookup.zone}) finds no entry for connections that the stage before found in the NIC"
+            yield index, Clue("ct-entry-missing", evidence, "likely")
 
     def untranslated(self, flow: Flow) -> Clue | None:
         """mlx5 in Linux 6.12 keeps a translated connection only in the table that a ct with nat looks in."""
@@ -161,6 +168,18 @@ class _Zones:
         earlier = (flow for each in self._stages.reach([stage], backwards=True) for flow in self._feeders(each))
         used = sorted((flow for flow in earlier if flow.hardware_packets), key=on_cpu, reverse=True)
         return {lookup.zone: flow for flow in used for lookup in _lookups(flow.actions) if lookup.translates}
+
+    def _misses_more(self, flow: Flow) -> bool:
+        """Both now and in all, since the stages are not read at one instant, nor installed at one."""
+        before = self._missed_before(stage_of(flow))
+        return before is not None and 2 * before[0] < on_cpu(flow) and 2 * before[1] < (flow.software_packets or 0)
+
+    def _find_missed_before(self, stage: Stage) -> tuple[float, int] | None:
+        """The rate and count on the CPU of the lookups that lead to the stage, if every way there has one."""
+        feeders = self._feeders(stage)
+        if not (feeders and all(_lookups(flow.actions) and flow.hardware_packets for flow in feeders)):
+            return None
+        return sum(map(on_cpu, feeders)), sum(flow.software_packets or 0 for flow in feeders)
 
     def _find_zone_before(self, stage: Stage) -> int | None:
         zones = {lookups[-1].zone if (lookups := _lookups(flow.actions)) else None for flow in self._feeders(stage)}

@@ -133,7 +133,7 @@ _ALL = (
     ),
     _router_lookup("uncommitted lookup", "ct-never-committed"),
     _router_lookup("second lookup", "ct-zone-twice"),
-    _router_lookup("missed lookup", "ct-entry-missing"),
+    _router_lookup("missed lookup", "ct-entry-missing ct-handshake unknown"),
     # 0x8001 is OVN's group of the ports that take unknown addresses.
     _action(
         "unknown MAC",

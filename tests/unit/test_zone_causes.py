@@ -91,6 +91,19 @@ def test_a_second_lookup_of_a_translated_packet():
     assert "ct-zone-twice" not in ids(*pipeline(500.0), **table) + ids(*pipeline(0.0, zone=5), **table)
 
 
+@pytest.mark.parametrize(("first_on_cpu", "name"), [(0.0, "ct-entry-missing"), (500.0, "ct-handshake")])
+def test_a_connection_that_one_zone_finds_in_the_nic_is_no_handshake_in_the_next(first_on_cpu, name):
+    first = stage(0, "ct(zone=2,nat),recirc(0x1)", protocol=TCP, cpu=first_on_cpu, hardware_packets=8998)
+    second = stage(1, "ct(zone=9,nat),pf0vf1", EST, TCP, cpu=500.0)
+    assert ids(first, second, tcp=Connections(900, 5, unassured=800))[1] == name
+
+
+@pytest.mark.parametrize(("half_open", "name"), [(1, "ct-entry-missing"), (800, "ct-handshake")])
+def test_one_half_open_connection_does_not_explain_a_stream(half_open, name):
+    flow = stage(0, "ct(zone=4),pf0vf1", protocol=TCP, cpu=500.0)
+    assert ids(flow, tcp=Connections(900, 5, unassured=half_open)) == [name]
+
+
 @pytest.mark.parametrize("chain", [0, 1])
 def test_a_lookup_without_nat_of_a_connection_that_is_translated_later(chain):
     def pipeline(commit):
