@@ -1,16 +1,17 @@
 """Recurring work, each kind on a thread of its own, so that a hung source delays nothing else."""
 
+from __future__ import annotations
+
 import logging
 import threading
 import time
 from collections.abc import Callable
 
 from agent.daemon.log import Conditions
+from agent.daemon.pacing import EventBudget
 
 RETRY_SECONDS = 5.0
-# Under a storm of events a job rests this many times its CPU time between runs, but still reacts within seconds.
-REST_FACTOR = 10
-LONGEST_REST = 3.0
+SETTLE_SECONDS = 0.5  # for the rest of a burst of events
 
 logger = logging.getLogger(__name__)
 
@@ -18,11 +19,11 @@ logger = logging.getLogger(__name__)
 class Job:
     """Calls `work` again and again. `work` returns the seconds until it is next due; `wake` brings that forward."""
 
-    def __init__(self, name: str, work: Callable[[], float], settle: float = 0) -> None:
-        """A wake-up waits `settle` seconds for the rest of its burst of events."""
+    def __init__(self, name: str, work: Callable[[], float], cpu_share: Callable[[], float] | None = None) -> None:
+        """A job that is woken by events has `cpu_share`, which gives the service's, and keeps to a part of that."""
         self.name = name
         self._work = work
-        self._settle = settle
+        self._cpu_share, self._budget = cpu_share, EventBudget()
         self._woken = threading.Event()
         self._stopped = threading.Event()
         self._busy_since: float | None = None
@@ -46,6 +47,7 @@ class Job:
 
     def _loop(self) -> None:
         failures = Conditions(logger)
+        woken = False
         while not self._stopped.is_set():
             self._busy_since, cpu_before = time.monotonic(), time.thread_time()
             try:
@@ -57,8 +59,14 @@ class Job:
             else:
                 failures.update({})
             self._busy_since = None
-            rested = time.monotonic() + min(REST_FACTOR * (time.thread_time() - cpu_before), LONGEST_REST)
-            if self._woken.wait(min(max(pause, 0), threading.TIMEOUT_MAX)):
-                if self._settle:
-                    self._stopped.wait(max(self._settle, rested - time.monotonic()))
-                self._woken.clear()
+            for_events = time.thread_time() - cpu_before if woken else 0
+            woken = self._wait(min(max(pause, 0), threading.TIMEOUT_MAX), for_events)
+
+    def _wait(self, pause: float, cpu: float) -> bool:
+        now = time.monotonic()
+        rest = self._budget.rest(now, cpu, self._cpu_share()) if self._cpu_share else None
+        if woken := self._woken.wait(pause):
+            if rest is not None:
+                self._stopped.wait(max(SETTLE_SECONDS, now + min(rest, pause) - time.monotonic()))
+            self._woken.clear()
+        return woken

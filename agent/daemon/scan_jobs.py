@@ -1,7 +1,7 @@
-"""The jobs that only read: port counters, the ports themselves, and the full scan."""
+"""The jobs that read traffic: the port counters, and the full scan."""
 
-import contextlib
 import logging
+import math
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -16,6 +16,7 @@ from agent.daemon.settings import Settings
 from agent.daemon.state import DoctorFinding, Expiring, Scans, SharedState, State, expiry
 from agent.daemon.timeline import Observation
 from agent.daemon.traffic import account_between_scans, add_traffic
+from agent.daemon.urgency import Urgency
 from agent.options.ovn import access_of
 from offload_checks.analysis.acceptance import Policy
 from offload_checks.analysis.assessment import Report, assess
@@ -24,38 +25,23 @@ from offload_checks.collect.counters import read_counters
 from offload_checks.collect.scan import take_sample
 from offload_checks.doctor import examine
 from offload_checks.model.components import versions_of
-from offload_checks.model.host import HostState
 from offload_checks.model.sample import Counters, Sample, Source
 from offload_checks.origins.tracer import PATIENCE, Tracer
-from ovs_flows.database import read_switch
-from ovs_flows.errors import OvsError
 from store.journal import former_names
 from switchdev.errors import HostError
 from switchdev.model import Inventory
 
-# The sources that a scan doesn't speak for.
-OWN_SOURCES = ("counters", "drift")
+# The sources that a scan doesn't speak for, since other jobs read them more often.
+OWN_SOURCES = ("counters", "drift", "inventory", "ovsdb", "datapath")
 
 logger = logging.getLogger(__name__)
-
-
-def look_at_ports(shared: SharedState, inventory: InventoryCache) -> float:
-    """Keeps the list of ports current between scans, which may be minutes apart. Scans report its failures."""
-    began = time.monotonic()
-    with contextlib.suppress(HostError):
-        nics, names = HostState(inventory=inventory.read()), former_names()
-        shared.change(lambda state: replace(state.with_host(nics, began), former_names=names))
-    with contextlib.suppress(OvsError):
-        switch = HostState(switch=read_switch())
-        shared.change(lambda state: state.with_host(switch, began))
-    return float("inf")
 
 
 class CounterReader:
     """Talks to the kernel alone, so it keeps its interval whatever Open vSwitch does."""
 
-    def __init__(self, shared: SharedState) -> None:
-        self._shared = shared
+    def __init__(self, shared: SharedState, urgency: Urgency) -> None:
+        self._shared, self._urgency = shared, urgency
         self._previous: Counters | None = None
         self._failures = Conditions(logger)
 
@@ -73,6 +59,7 @@ class CounterReader:
         self._failures.update({})
         rates = state.rates.get(began)
         ports = account_between_scans(self._previous or counters, counters, rates.tallies if rates else {})
+        self._urgency.count(ports, counters.clock - (self._previous or counters).clock)
         self._previous = counters
         now = time.monotonic()
         self._shared.change(
@@ -88,9 +75,15 @@ class CounterReader:
 
 class Scanner:
     def __init__(
-        self, shared: SharedState, settings: Settings, inventory: InventoryCache, record: Callable[[Observation], None]
+        self,
+        shared: SharedState,
+        settings: Settings,
+        inventory: InventoryCache,
+        urgency: Urgency,
+        record: Callable[[Observation], None],
     ) -> None:
-        self._record = record
+        self._urgency, self._record = urgency, record
+        self._earliest = math.inf  # when the CPU share allows a scan ahead of its time
         self._shared = shared
         self._inventory = inventory
         self._settings = settings
@@ -101,8 +94,13 @@ class Scanner:
         self._fallbacks, self._culprits = FallbackLog(), CulpritLog()
         self._tracer = Tracer(access_of(settings.config), PATIENCE)
 
+    def is_wanted_early(self, now: float) -> bool:
+        return now >= self._earliest and self._urgency.is_urgent
+
     def __call__(self) -> float:
         began, cpu_before = time.monotonic(), time.thread_time()
+        self._earliest = math.inf
+        self._urgency.scan_begins()
         heap.return_free_memory()
         before, sample = self._previous, take_sample(self._previous, read_inventory=self._inventory.read)
         self._previous = sample
@@ -119,7 +117,8 @@ class Scanner:
         now, cpu = time.monotonic(), time.thread_time() - cpu_before
         metrics = self._settings.metrics
         due = max(began + metrics.interval - now, 0)
-        pause = max(due, self._pacer.pause(now, time.process_time(), cpu, metrics.cpu_share))
+        pauses = self._pacer.pauses(now, time.process_time(), cpu, metrics.cpu_share)
+        pause = max(due, pauses.usual)
         interval = now - began + pause if pause > due or not due else metrics.interval
         expires = expiry(now, interval)
 
@@ -144,6 +143,8 @@ class Scanner:
             self._culprits.update(report)
         flows = sum(counts.places.values()) if counts else 0
         self._record(Observation(sample.time - (report.seconds or 0), sample.time, versions, fallbacks, flows))
+        if pause > due:
+            self._earliest = now + max(due, pauses.shortest)
         return pause
 
 

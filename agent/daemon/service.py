@@ -16,17 +16,19 @@ from pathlib import Path
 from agent.bringup.repair import find_drift
 from agent.console.exits import Failure
 from agent.daemon import events, heap
+from agent.daemon.host_jobs import NicReader, SwitchReader
 from agent.daemon.inventory_cache import InventoryCache
 from agent.daemon.jobs import Job
 from agent.daemon.metrics import VERSION, exposition
 from agent.daemon.notify import Notifier
 from agent.daemon.recorder import Recorder
 from agent.daemon.repairs import Repairer
-from agent.daemon.scan_jobs import CounterReader, Scanner, look_at_ports
+from agent.daemon.scan_jobs import CounterReader, Scanner
 from agent.daemon.server import MetricsServer, load_tls
 from agent.daemon.settings import Settings, metrics_of
 from agent.daemon.state import SharedState, State
 from agent.daemon.timeline import Observation
+from agent.daemon.urgency import Urgency
 from agent.daemon.vm_job import VmJob
 from ovs_flows import database
 from ovs_flows.errors import OvsError
@@ -36,7 +38,6 @@ from switchdev.errors import HostError
 from switchdev.inventory import observe
 
 TICK = 1.0
-SETTLE = 0.5
 # Every read has a time limit far below this, so a job that takes longer is stuck for good.
 STUCK_SECONDS = 600.0
 REPAIR_FINISH_SECONDS = 15.0
@@ -54,27 +55,32 @@ class Service:
         self._settings = settings = Settings(config_path)
         metrics = settings.metrics
         state = _configured(State(metrics.interval), settings.config)
-        self._shared = shared = SharedState(
-            state.with_reads({"scan": None, "counters": None}, time.monotonic(), state.interval)
-        )
+        unread = dict.fromkeys(("scan", "counters", "inventory", "ovsdb", "datapath"))
+        self._shared = shared = SharedState(state.with_reads(unread, time.monotonic(), state.interval))
         self._server = self._listen(metrics)
         self._notifier = Notifier(os.environ)
         self._stopping = False
         self._reload_wanted = False
 
         self._inventory = inventory = InventoryCache(observe)
-        self._counters = Job("counters", CounterReader(shared))
+        urgency = Urgency()
+        self._counters = Job("counters", CounterReader(shared, urgency))
         self._recorder = Recorder(
             settings, config_path, lambda ok: shared.change(lambda state: replace(state, recorded=ok))
         )
         # Not among the jobs that the watchdog guards: a disk that hangs is no reason to restart the others.
         self._history = Job("history", self._recorder)
-        self._scan = Job("scan", Scanner(shared, settings, inventory, self._record))
-        self._repair = Job("repair", Repairer(shared, settings), SETTLE)
+        self._scanner = Scanner(shared, settings, inventory, urgency, self._record)
+        self._scan = Job("scan", self._scanner)
+        self._repair = Job("repair", Repairer(shared, settings), self._cpu_share)
         self._reload = Job("reload", self._reload_config)
         self._vm_job = VmJob(lambda: settings.config, lambda vms: shared.change(lambda state: replace(state, vms=vms)))
         self._vms = Job("vms", self._vm_job)
-        self._on_events = [Job("ports", lambda: look_at_ports(shared, inventory), SETTLE), self._repair]
+        self._on_events = [
+            Job("ports", NicReader(shared, inventory, urgency.source_returned), self._cpu_share),
+            Job("switch", SwitchReader(shared, urgency.source_returned), self._cpu_share),
+            self._repair,
+        ]
         self._jobs = [*self._on_events, self._counters, self._scan, self._reload, self._vms]
 
     def run(self) -> None:
@@ -90,10 +96,12 @@ class Service:
                 signal.signal(number, lambda *_: None)
             selector.register(signals, selectors.EVENT_READ, lambda: self._on_signals(signals.recv(64)))
             subscriptions = [
-                stack.enter_context(contextlib.closing(events.Subscription(selector, subscribe, changed)))
-                for subscribe, changed in (
-                    (events.subscribe_to_links, self._on_link_change),
-                    (lambda: events.subscribe_to_database(database.socket_path()), self._on_change),
+                stack.enter_context(
+                    contextlib.closing(events.Subscription(selector, subscribe, self._on_change, is_news))
+                )
+                for subscribe, is_news in (
+                    (events.subscribe_to_links, events.LinkNews()),
+                    (lambda: events.subscribe_to_database(database.socket_path()), bool),
                 )
             ]
             self._server.start()
@@ -119,6 +127,8 @@ class Service:
                 next_tick = now + TICK
                 for subscription in subscriptions:
                     subscription.keep_open()
+                if self._scanner.is_wanted_early(now):
+                    self._scan.wake()
             if self._notifier.watchdog and now >= next_ping:
                 next_ping = now + self._notifier.watchdog / 3
                 if stuck := [job.name for job in self._jobs if job.busy_for(now) > STUCK_SECONDS]:
@@ -132,11 +142,11 @@ class Service:
         self._recorder.observe(observation)
         self._history.wake()
 
-    def _on_link_change(self) -> None:
-        self._inventory.invalidate()
-        self._on_change()
+    def _cpu_share(self) -> float:
+        return self._settings.metrics.cpu_share
 
     def _on_change(self) -> None:
+        self._inventory.invalidate()
         self._vm_job.wake()
         for job in self._on_events:
             job.wake()
@@ -171,7 +181,7 @@ class Service:
             self._shared.change(lambda state: _configured(state, config))
             logger.info("reloaded: %s", self._summary())
             self._notifier.send(STATUS=self._summary())
-            for job in (self._counters, self._scan, self._repair, self._vms):
+            for job in (self._counters, self._scan, *self._on_events, self._vms):
                 job.wake()
         return float("inf")
 

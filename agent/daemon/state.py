@@ -39,6 +39,9 @@ class Expiring(Generic[T]):
         """A failed read, None, leaves the last value to run out its time."""
         return self if value is None else Expiring(value, expires)
 
+    def until(self, latest: float) -> Expiring[T]:
+        return Expiring(self.value, min(self.expires, latest))
+
 
 @dataclass(frozen=True)
 class SourceHealth:
@@ -93,7 +96,7 @@ class State:
     sources: dict[str, SourceHealth] = field(default_factory=dict)
     # The last inventory and database that could be read: an OVS restart must not make ports vanish.
     host: HostState = field(default_factory=HostState)
-    host_read: float = 0
+    host_read: dict[str, float] = field(default_factory=dict)  # when the read of each part of it began
     versions: dict[str, str] = field(default_factory=dict)  # the last that could be read, by component
     recorded: bool = True  # whether the flight recorder works
     totals: dict[str, PortTotals] = field(default_factory=dict)
@@ -113,15 +116,24 @@ class State:
         read = {name: after_read(self.sources.get(name), each, now, interval) for name, each in reads.items()}
         return replace(self, sources=self.sources | read)
 
+    def with_look(self, source: str, read: Source, now: float) -> State:
+        """For a source that scans need too. While it fails, what they found runs out as if they kept the interval."""
+        state = self.with_reads({source: read}, now, self.interval)
+        if read.ok or not self.scans.stretched:
+            return state
+        end = state.sources[source].expires
+        return replace(
+            state, flows=self.flows.until(end), rates=self.rates.until(end), findings=self.findings.until(end)
+        )
+
     def with_host(self, host: HostState, began: float) -> State:
         """A long scan may end after a quicker look that began later, which then knows better."""
-        new, old = (host, self.host) if began >= self.host_read else (self.host, host)
-        merged = HostState(
-            inventory=new.inventory or old.inventory,
-            switch=new.switch or old.switch,
-            datapath_ports=old.datapath_ports if new.datapath_ports is None else new.datapath_ports,
-        )
-        return replace(self, host=merged, host_read=max(began, self.host_read))
+        parts = {
+            name: part
+            for name in ("inventory", "switch", "datapath_ports")
+            if (part := getattr(host, name)) is not None and began >= self.host_read.get(name, began)
+        }
+        return replace(self, host=replace(self.host, **parts), host_read=self.host_read | dict.fromkeys(parts, began))
 
     def problems(self, now: float) -> list[str]:
         """The sources that the service can't read, or has not read lately. A fallback is not among these problems."""

@@ -41,6 +41,7 @@ from switchdev.model import Inventory
 from switchdev.routes import routes_to
 
 SMALL_HOST = 2000  # filters; up to here OVS is asked for the text of each
+TIMEOUT = 10.0  # seconds for a request to OVS
 _PEER_LIMIT = 1024
 
 T = TypeVar("T")
@@ -49,7 +50,7 @@ T = TypeVar("T")
 def take_sample(
     previous: Sample | None = None,
     *,
-    timeout: float = 10,
+    timeout: float = TIMEOUT,
     all_text: bool = False,
     all_actions: bool = False,
     tunnels: bool = False,
@@ -111,6 +112,23 @@ def take_sample(
     return AggregatedSample(**vars(sample), tables=scan.tables, recalled=scan.history.recalled) if aggregate else sample
 
 
+def attempt(source: str, reader: Callable[[], T]) -> tuple[T | None, Source]:
+    start = time.monotonic()
+    try:
+        return reader(), Source(time.monotonic() - start)
+    except (HostError, OvsError) as error:
+        message = str(error)
+    except OSError as error:
+        message = f"could not read {error.filename or source}: {error.strerror}"
+    return None, Source(time.monotonic() - start, message)
+
+
+def eswitch_failure(inventory: Inventory | None) -> str | None:
+    """An inventory that lacks a NIC's eswitch has been read, and still counts as a source that failed."""
+    failed = (nic for nic in reversed((inventory or Inventory()).nics) if nic.eswitch_error)
+    return next((f"{nic.pci}: could not read its eswitch: {nic.eswitch_error}" for nic in failed), None)
+
+
 class _Scan:
     """What has been read so far. It is kept here so that a source that fails half-way leaves its first half."""
 
@@ -138,17 +156,11 @@ class _Scan:
         if source in self._given_up:
             self.fail(source, self._given_up[source])
             return None
-        start = time.monotonic()
-        try:
-            value = reader()
-        except (HostError, OvsError) as error:
-            self.fail(source, str(error), time.monotonic() - start)
-        except OSError as error:
-            self.fail(source, f"could not read {error.filename or source}: {error.strerror}", time.monotonic() - start)
-        else:
-            self.sources[source] = Source(time.monotonic() - start)
-            return value
-        return None
+        value, read = attempt(source, reader)
+        self.sources[source] = read
+        if read.error is not None:
+            self.failures[source] = read.error
+        return value
 
     def fail(self, source: str, message: str, seconds: float = 0.0) -> None:
         self.sources[source] = Source(seconds, message)
@@ -269,9 +281,8 @@ class _Scan:
 
 def _with_surroundings(scan: _Scan, host: HostState) -> tuple[HostState, Census | None]:
     inventory = host.inventory or Inventory()
-    for nic in inventory.nics:
-        if nic.eswitch_error:
-            scan.fail("inventory", f"{nic.pci}: could not read its eswitch: {nic.eswitch_error}")
+    if error := eswitch_failure(inventory):
+        scan.fail("inventory", error)
     nics = [nic for nic in inventory.nics if nic.eswitch]
     uplinks = [inventory.link[nic.uplink] for nic in nics if nic.uplink in inventory.link]
     read = {flow.actions: flow for flow in scan.flows if flow.is_read}.values()

@@ -12,14 +12,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from prometheus_client.parser import text_string_to_metric_families
 
-from agent.daemon import scan_jobs
+from agent.daemon import host_jobs, scan_jobs
 from agent.daemon.catalog import METRICS
 from agent.daemon.digest import FlowRates, PortCause
 from agent.daemon.fallbacks import FallbackLog
-from agent.daemon.inventory_cache import InventoryCache
 from agent.daemon.metrics import exposition
 from agent.daemon.state import Drift, Expiring, SharedState, State, VmMetrics
 from agent.daemon.traffic import account_between_scans, add_traffic
+from agent.daemon.urgency import Urgency
 from agent.reports.top import screen
 from offload_checks.analysis.acceptance import Policy
 from offload_checks.analysis.accounting import FlowTally, Paths
@@ -27,6 +27,7 @@ from offload_checks.analysis.assessment import assess
 from offload_checks.model.flows import Flow
 from offload_checks.model.host import HostState
 from offload_checks.model.sample import Counters, PortCounters, Sample, Source
+from ovs_flows.errors import OvsUnavailable
 from ovs_flows.model import Bridge, Interface, Port, Switch
 from store.config import MetricsConfig
 from store.config.findings import AcceptConfig
@@ -77,12 +78,19 @@ class Host:
         sources = {name: Source(0.1, self.failures.get(name)) for name in ("inventory", "ovsdb", "datapath_flows")}
         return Sample(self.state(), flows[:1] if self.failures else flows, self.counters(), sources, clock=self.now)
 
+    def read(self, source, value):
+        if source in self.failures:
+            raise OvsUnavailable(self.failures[source])
+        return value
+
     def run(self, seconds=10, hardware=700, software=300, scan=True):
         for _ in range(seconds // 10):
             self.now += 10
             self.hardware += 10 * hardware
             self.software += 10 * software
-            if scan:
+            for job in self.looks:
+                job()
+            if scan or self.scan.is_wanted_early(self.now):
                 self.scan()
             self.read_counters()
 
@@ -101,9 +109,15 @@ def host(monkeypatch):
     monkeypatch.setattr(scan_jobs, "time", clock)
     monkeypatch.setattr(scan_jobs, "take_sample", host.sample)
     monkeypatch.setattr(scan_jobs, "read_counters", host.counters)
-    host.scan, host.read_counters = (
-        scan_jobs.Scanner(host.shared, host.settings, InventoryCache(Inventory), host.observations.append),
-        scan_jobs.CounterReader(host.shared),
+    monkeypatch.setattr(host_jobs, "time", clock)
+    monkeypatch.setattr(host_jobs, "read_switch", lambda _: host.read("ovsdb", host.state().switch))
+    monkeypatch.setattr(host_jobs.Vswitchd, "ports", lambda _: host.read("datapath", ()))
+    urgency, inventory = Urgency(), SimpleNamespace(read=lambda: host.state().inventory)
+    host.scan = scan_jobs.Scanner(host.shared, host.settings, inventory, urgency, host.observations.append)
+    host.read_counters = scan_jobs.CounterReader(host.shared, urgency)
+    host.looks = (
+        host_jobs.NicReader(host.shared, inventory, urgency.source_returned),
+        host_jobs.SwitchReader(host.shared, urgency.source_returned),
     )
     host.run(hardware=0, software=0)
     return host
@@ -146,6 +160,7 @@ def test_stale_gauges_are_withdrawn_while_port_counters_go_on(host):
 
 
 def test_staleness_follows_a_stretched_interval(host):
+    host.run()
     host.scan_cost = 6
     host.run()
     (interval,) = host.values("inhw_scan_interval_seconds")
@@ -156,7 +171,50 @@ def test_staleness_follows_a_stretched_interval(host):
     assert host.values("inhw_source_age_seconds", source="counters") == [0]
     host.run(3 * int(interval), scan=False)
     assert host.values("inhw_source_stale", source="scan") == [1]
-    assert host.values("inhw_eswitch_mode") == []
+    assert host.values("inhw_source_stale", source="inventory") == [0]
+
+
+@pytest.fixture
+def stretched(host):
+    """All is in hardware, and the next scan is minutes away."""
+    host.scan_cost = 6
+    host.run(software=0)
+    host.observations.clear()
+    return host
+
+
+@pytest.mark.parametrize("source", ["ovsdb", "datapath"])
+def test_a_stopped_ovs_shows_between_rare_scans_and_its_return_brings_one_forward(stretched, source):
+    host = stretched
+    host.failures = {source: "not running"}
+    host.run(software=0, scan=False)
+    assert host.shared.state.problems(host.now) == [f"{source}: not running"]
+    host.run(40, software=0, scan=False)
+    assert host.values("inhw_source_stale", source=source) == [1]
+    assert host.values("inhw_flows") == host.values("inhw_doctor_findings") == host.observations == []
+    host.failures = {}
+    host.run(software=0, scan=False)
+    assert host.values("inhw_flows", place="hardware") == [1]
+
+
+def test_a_lasting_change_in_software_packets_brings_one_scan_forward(stretched):
+    stretched.run(90, scan=False)
+    assert [list(each.fallbacks) for each in stretched.observations] == [["unsupported-action"]]
+    assert stretched.observations[0].fallbacks["unsupported-action"].rate == 300
+    stretched.run(90, software=0, scan=False)
+    assert len(stretched.observations) == 2
+
+
+def test_a_slow_read_is_overruled_only_in_the_parts_that_were_read_since():
+    state = State(10).with_host(HostState(switch=Switch("new")), began=2)
+    state = state.with_host(HostState(Inventory(), Switch("old")), began=1)
+    assert state.host == HostState(Inventory(), Switch("new"))
+
+
+def test_bursts_and_trickles_bring_no_scan_forward(stretched):
+    for software in (5000, 0, 5000, 0, 15, 15, 15):
+        stretched.run(software=software, scan=False)
+    assert stretched.observations == []
 
 
 def test_a_vanished_port_keeps_its_counters_for_a_while(host):

@@ -9,6 +9,7 @@ import os
 import selectors
 import socket
 import ssl
+import struct
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -20,6 +21,7 @@ from agent.daemon import events
 from agent.daemon import server as serving
 from agent.daemon.notify import Notifier
 from agent.daemon.server import MetricsServer, load_tls
+from switchdev.netlink import attribute
 
 
 @pytest.fixture
@@ -157,6 +159,53 @@ def test_only_our_own_watchdog_counts():
     assert Notifier({"WATCHDOG_USEC": "60000000", "WATCHDOG_PID": str(os.getpid())}).watchdog == 60
     assert Notifier({"WATCHDOG_USEC": "60000000", "WATCHDOG_PID": str(os.getpid() + 1)}).watchdog is None
     assert Notifier({}).watchdog is None
+
+
+def link_event(index, kind=None, master=None, message=16, family=0):
+    info = b"".join(attribute(key, f"{name}\0".encode()) for key, name in ((1, kind), (4, master)) if name)
+    body = struct.pack("=B3xi8x", family, index) + (attribute(18, info) if info else b"")
+    return struct.pack("=IH10x", 16 + len(body), message) + body
+
+
+def test_only_the_events_of_a_container_device_outside_ovs_are_passed_over():
+    is_news = events.LinkNews()
+    address = link_event(7, message=20, family=socket.AF_INET6)
+    story = [
+        (address, True),  # of a device that has had no event yet
+        (link_event(7, "veth"), False),
+        (address, False),
+        (link_event(7, "veth", "bridge"), False),
+        (link_event(7, family=socket.AF_BRIDGE), False),
+        (link_event(7, "veth", "openvswitch"), True),
+        (address, True),
+        (link_event(7, "veth", message=17), False),
+        (address, True),
+        *((link_event(8, kind), True) for kind in (None, "bond", "vlan", "tun", "openvswitch", "vxlan")),
+        (link_event(7, "veth") + link_event(8), True),
+        (b"short", True),
+    ]
+    assert [is_news(event) for event, _ in story] == [wanted for _, wanted in story]
+
+
+def test_after_events_that_are_no_news_the_next_wait_for_the_tick_and_none_is_lost():
+    ours, kernel = socket.socketpair(type=socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
+    changes = []
+    with selectors.DefaultSelector() as selector, ours, kernel:
+
+        def deliver(*sent):
+            for event in sent:
+                kernel.send(event)
+            while ready := selector.select(0):
+                ready[0][0].data()
+            return len(changes)
+
+        subscription = events.Subscription(selector, lambda: ours, lambda: changes.append(1), b"news".__eq__)
+        subscription.keep_open()
+        assert [deliver(), deliver(b"news"), deliver(b"veth", b"veth"), deliver(b"veth", b"news")] == [1, 2, 2, 2]
+        subscription.keep_open()
+        assert [deliver(), deliver(b"veth")] == [3, 3]
+        subscription.close()
+        assert ours.fileno() == -1
 
 
 def test_the_database_subscription_outlives_its_server(tmp_path, monkeypatch):

@@ -7,7 +7,7 @@ import pytest
 
 from agent.daemon import inventory_cache, jobs
 from agent.daemon.backoff import Backoff
-from agent.daemon.pacing import Pacer
+from agent.daemon.pacing import EventBudget, Pacer
 
 
 def test_a_repair_that_keeps_being_undone_waits_ever_longer():
@@ -33,7 +33,7 @@ def simulate(costs, interval=10, share=0.05, background=0.0):
     pacer, gaps = Pacer(now, cpu), []
     for cost in costs:
         now, cpu = now + cost, cpu + cost
-        pause = max(interval - cost, pacer.pause(now, cpu, cost, share))
+        pause = max(interval - cost, pacer.pauses(now, cpu, cost, share).usual)
         now, cpu = now + pause, cpu + pause * background
         gaps.append(cost + pause)
     return gaps
@@ -50,13 +50,34 @@ def test_costly_scans_settle_a_tenth_under_the_share(cost, share):
 
 def test_other_work_comes_out_of_the_share_but_never_starves_scans():
     assert simulate([1] * 40, background=0.01)[-1] == pytest.approx(1 / 0.035, rel=0.02)
-    assert simulate([1] * 40, background=0.5)[-1] == pytest.approx(40, rel=0.02)
+    assert simulate([1] * 40, background=0.5)[-1] == pytest.approx(80, rel=0.02)
 
 
 def test_the_interval_comes_back_when_scans_get_cheap():
     gaps = simulate([4] * 5 + [0.1] * 2)
     assert gaps[4] > 60
     assert gaps[-1] == pytest.approx(10)
+
+
+def test_urgent_scans_borrow_from_later_ones_and_stay_within_the_share():
+    now = cpu = 0.0
+    pacer, gaps = Pacer(now, cpu), []
+    for _ in range(200):
+        now, cpu = now + 5, cpu + 5
+        gaps.append(pacer.pauses(now, cpu, 5, 0.05).shortest)
+        now += gaps[-1]
+    assert gaps[:4] == [0] * 4
+    assert cpu / now < 0.05
+
+
+def test_a_few_events_are_answered_at_once_and_an_endless_stream_within_a_part_of_the_share():
+    budget, now, rests = EventBudget(), 1000.0, []
+    for _ in range(200):
+        rests.append(budget.rest(now, 0.2, 0.05))
+        now += max(rests[-1], 1)
+    assert rests[:40] == [0] * 40
+    assert 0.2 / rests[-1] == pytest.approx(0.005)
+    assert budget.rest(now + 600, 0.2, 0.05) == 0
 
 
 def test_the_inventory_is_read_again_after_an_event_or_in_time(monkeypatch):
