@@ -16,11 +16,12 @@ from switchdev.errors import HostError
 
 HEADER = struct.Struct("=IHHII")  # length, type, flags, sequence, port
 ROUTE, NETFILTER, GENERIC = 0, 12, 16
+FIRST_FAMILY_TYPE = 16  # the types below it are netlink's own
 
 _LENGTH_TYPE_AND_FLAGS = struct.Struct("=IHH")
 _ATTRIBUTE = struct.Struct("=HH")
 _TYPE_MASK = 0x3FFF
-_ERROR, _DONE, _FIRST_FAMILY_TYPE = 2, 3, 16
+_ERROR, _DONE = 2, 3
 _REQUEST, _ACK, _DUMP_INTERRUPTED, _DUMP = 0x1, 0x4, 0x10, 0x300
 _PAUSES = (0, 0, 0.01, 0.02, 0.05, *[0.1] * 20)  # seconds before each new try at an interrupted dump
 _SOL_NETLINK, _CAP_ACK, _EXT_ACK, _STRICT_CHECK = 270, 10, 11, 12
@@ -100,7 +101,7 @@ def split(buffer: bytes) -> tuple[list[bytes], bool]:
         if flags & _DUMP_INTERRUPTED:
             raise Interrupted
         body = buffer[position + HEADER.size : position + length]
-        if kind >= _FIRST_FAMILY_TYPE:
+        if kind >= FIRST_FAMILY_TYPE:
             messages.append(body)
         elif kind in (_ERROR, _DONE):
             code = -struct.unpack_from("=i", body)[0] if len(body) >= 4 else 0
@@ -172,10 +173,15 @@ def command(protocol: int, kind: int, payload: bytes, flags: int = 0) -> None:
 
 def generic(family: str, command: int, payload: bytes = b"", *, dump: bool = False) -> list[dict[int, bytes]]:
     """The attributes of each reply to a generic netlink request. Raises ENOENT if the kernel lacks the family."""
+    return _generic(family_id(family), command, payload, dump)
 
-    def request(kind: int, command: int, payload: bytes, dump: bool) -> list[dict[int, bytes]]:
-        header = bytes([command, 1, 0, 0])
-        return [attributes(reply, len(header)) for reply in replies(GENERIC, kind, header + payload, dump=dump)]
 
-    (found,) = request(_CONTROLLER, _GET_FAMILY, attribute(_FAMILY_NAME, f"{family}\0".encode()), dump=False)
-    return request(number(found[_FAMILY_ID]), command, payload, dump)
+def family_id(family: str) -> int:
+    """Raises ENOENT if the kernel lacks the family."""
+    (found,) = _generic(_CONTROLLER, _GET_FAMILY, attribute(_FAMILY_NAME, f"{family}\0".encode()), dump=False)
+    return number(found[_FAMILY_ID])
+
+
+def _generic(kind: int, command: int, payload: bytes, dump: bool) -> list[dict[int, bytes]]:
+    header = bytes([command, 1, 0, 0])
+    return [attributes(reply, len(header)) for reply in replies(GENERIC, kind, header + payload, dump=dump)]

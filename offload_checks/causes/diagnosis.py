@@ -54,7 +54,7 @@ class Judge:
             if not leaking and not (may_show and flow.is_read and flow.uses_conntrack):
                 return None
         peers = self._peers(flow)
-        skip_hw = None if flow.handle is None and flow.count == 1 else flow.skip_hw
+        skip_hw = None if flow.handle is None and (flow.count == 1 or flow.layer == "ovs") else flow.skip_hw
         carries = self.stages.protocol(flow) if leaking else None
         streams = bool(leaking) and leak_rules.streams(flow, self.host)
         match, actions = flow.outline

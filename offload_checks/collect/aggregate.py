@@ -5,33 +5,55 @@ Those with the most traffic stay single, because reports list them. So does each
 
 from __future__ import annotations
 
-import heapq
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from array import array
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import compress, repeat
+from itertools import accumulate, compress, repeat
 from operator import gt, mul, sub
 
 from msgspec.structs import asdict, replace
 
 from offload_checks.model.flows import Aggregate, Flow
-from offload_checks.model.rates import INSTALL_ALLOWANCE, by_identity
+from offload_checks.model.rates import INSTALL_ALLOWANCE, by_identity, growth
 from offload_checks.model.sample import Hook, Sample
-from offload_checks.tc.table import Identity, Table, identity, is_zero
+from offload_checks.tc.index import Index, Keys, gathered
+from offload_checks.tc.table import Columns, Table, all_keys, end_to_end, is_zero, keys_of, largest
+from ovs_flows.model import DATAPATH
 
 # No report lists more without --all.
 BUSIEST_HEALTHY, BUSIEST_FAULTY = 20, 50
-_BLOCK = 64  # rows
+IN_OVS = Hook(DATAPATH, 0)  # stands for the hook of the flows in the Open vSwitch datapath
 
 
 @dataclass(frozen=True)
 class AggregatedSample(Sample):
     """Its flows may include aggregates. It is never stored."""
 
-    tables: dict[Hook, list[Table]] = field(default_factory=dict)  # every filter, for the next scan to compare with
+    tables: dict[Hook, list[Table]] = field(default_factory=dict)  # every flow, for the next scan to compare with
     recalled: Sequence[Flow] = ()  # the single flows of this sample, as the one before had them in its tables
 
     def baseline(self, before: Sample) -> Iterable[Flow]:
         return (*self.recalled, *before.flows)
+
+
+class Earlier:
+    """The tables that one hook had in the sample before."""
+
+    def __init__(self, tables: Sequence[Table]) -> None:
+        self._tables = tables
+        self._index = Index(all_keys([table.keys for table in tables]))
+        self._packets = end_to_end("Q", [array("Q", [0]), *(table.packets() for table in tables)])
+
+    def packets(self, table: Table) -> array[int]:
+        """What each row had counted then, or 0."""
+        return gathered(self._packets, self._index.find(table.keys))
+
+    def flows(self, wanted: Sequence[Flow]) -> Iterator[Flow]:
+        starts = [1, *(1 + end for end in accumulate(map(len, self._tables)))]
+        for row in filter(None, self._index.find(keys_of(wanted))):
+            at = bisect_right(starts, row) - 1
+            yield self._tables[at].flow(row - starts[at])
 
 
 class History:
@@ -41,26 +63,40 @@ class History:
         self.recalled: list[Flow] = []
         self._tables = previous.tables if isinstance(previous, AggregatedSample) else {}
         self._flows = by_identity(previous.flows if previous else ())
+        self._indexed: dict[Hook, Earlier | None] = {}
 
     def of(self, flow: Flow) -> Flow | None:
-        """A filter that was in an aggregate must have been recalled."""
+        """A flow that was in an aggregate must have been recalled."""
         return self._flows.get((flow.ufid, flow.handle))
 
-    def recall(self, hook: Hook, flows: Iterable[Flow]) -> None:
-        if not (tables := self._tables.get(hook)):
-            return
-        wanted = {identity(flow) for flow in flows if flow.handle and self.of(flow) is None}
-        for table in tables if wanted else ():
-            for row in compress(range(len(table)), map(wanted.__contains__, table.identities())):
-                flow = table.flow(row)
-                self._flows[flow.ufid, flow.handle] = flow
-                self.recalled.append(flow)
+    def load(self, flow: Flow) -> tuple[int, int]:
+        """For ranking flows by their packets on the CPU."""
+        return growth(self.of(flow), flow)[1], flow.software_packets or 0
 
-    def packets(self, hook: Hook) -> dict[Identity, int]:
-        packets: dict[Identity, int] = {}
-        for table in self._tables.get(hook, ()):
-            packets.update(zip(table.identities(), table.packets()))
-        return packets
+    def recall(self, hook: Hook, flows: Iterable[Flow]) -> None:
+        if not self._tables.get(hook):
+            return
+        wanted = [flow for flow in flows if flow.ufid and (flow.handle or hook == IN_OVS) and self.of(flow) is None]
+        for flow in earlier.flows(wanted) if wanted and (earlier := self.earlier(hook)) else ():
+            self._flows[flow.ufid, flow.handle] = flow
+            self.recalled.append(flow)
+
+    def earlier(self, hook: Hook) -> Earlier | None:
+        if hook not in self._indexed:
+            tables = self._tables.get(hook) or ([self._told_by_ovs()] if hook == IN_OVS else [])
+            self._indexed[hook] = Earlier(tables) if any(tables) else None
+        return self._indexed[hook]
+
+    def _told_by_ovs(self) -> Table:
+        """The datapath's flows, of a sample that had them as text."""
+        flows = [flow for flow in self._flows.values() if flow.layer == "ovs" and flow.ufid]
+        packets = array("Q", (flow.packets or 0 for flow in flows))
+        return datapath_table(keys_of(flows), packets, array("Q", (flow.bytes or 0 for flow in flows)))
+
+
+def datapath_table(keys: Keys, packets: array[int], size: array[int]) -> Table:
+    narrow, wide = array("I", [0]) * len(packets), array("Q", [0]) * len(packets)
+    return Table(Flow(place="software", layer="ovs"), Columns(*keys, narrow, narrow, packets, wide, size))
 
 
 def by_software_packets(table: Table) -> Iterator[tuple[bool, Table]]:
@@ -71,15 +107,8 @@ def by_software_packets(table: Table) -> Iterator[tuple[bool, Table]]:
     return table.split(map(gt, software, repeat(INSTALL_ALLOWANCE)))
 
 
-def _largest(count: int, column: Sequence[int]) -> list[int]:
-    """The rows with the largest values. They lie in the blocks with the largest, which `max` finds far sooner."""
-    starts = heapq.nlargest(count, range(0, len(column), _BLOCK), key=lambda start: max(column[start : start + _BLOCK]))
-    rows = (row for start in sorted(starts) for row in range(start, min(start + _BLOCK, len(column))))
-    return heapq.nlargest(count, rows, key=column.__getitem__)
-
-
-def aggregated(table: Table, earlier: Mapping[Identity, int]) -> Iterator[Flow]:
-    """The rows must share their verdict, and none may be leaking. `earlier` has their packets in the sample before."""
+def aggregated(table: Table, earlier: Earlier | None) -> Iterator[Flow]:
+    """The rows must share their verdict, and none may be leaking. `earlier` has them in the sample before."""
     kept = BUSIEST_HEALTHY if table.like.place == "hardware" and not table.like.orphaned else BUSIEST_FAULTY
     if len(table) <= 2 * kept:
         yield from table.flows()
@@ -91,29 +120,31 @@ def aggregated(table: Table, earlier: Mapping[Identity, int]) -> Iterator[Flow]:
             yield from aggregated(part, earlier)
         return
     rows, packets = range(len(table)), table.packets()
-    growth = list(map(sub, packets, map(earlier.get, table.identities(), repeat(0)))) if earlier else None
-    single = set(_largest(kept, packets))
-    if growth:
-        single.update(_largest(kept, growth))
+    grown: Sequence[int] = packets
+    single = set(largest(kept, packets))
+    if earlier and not is_zero(before := earlier.packets(table)):
+        grown = list(map(sub, packets, before))
+        single.update(largest(kept, grown))
         # A counter that fell has wrapped or started again, which only a single flow's bytes can tell apart.
-        single.update(compress(rows, map(gt, repeat(0), growth)))
+        single.update(compress(rows, map(gt, repeat(0), grown)) if min(grown) < 0 else ())
     if len(table) - len(single) < 2:
         yield from table.flows()
         return
     yield from map(table.flow, sorted(single))
 
     def rest(column: Sequence[int]) -> int:
+        if isinstance(column, array) and is_zero(column):
+            return 0
         return sum(column) - sum(column[row] for row in single)
 
     total = replace(
         table.like,
         packets=rest(packets),
-        hardware_packets=rest(columns.hardware),
+        hardware_packets=None if table.like.layer == "ovs" else rest(columns.hardware),
         bytes=rest(columns.size),
         chain=columns.chain[0],
         count=len(table) - len(single),
     )
-    grown = growth or packets
     if table.like.place == "hardware" and not is_zero(columns.software):
         # The growth is counted as hardware traffic, so leave out filters for which the NIC has counted no packet.
         grown = list(map(mul, grown, map(bool, columns.hardware)))

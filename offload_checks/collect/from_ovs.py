@@ -32,5 +32,6 @@ def reconcile(
 
 def with_datapath_flows(in_tc: list[Flow], in_ovs: list[Flow]) -> list[Flow]:
     """A flow can move from tc to OVS's datapath between the dumps, and either dump can repeat one."""
-    moved = {flow.ufid: flow for flow in in_ovs}
-    return [*(flow for flow in in_tc if flow.orphaned or flow.count > 1 or flow.ufid not in moved), *moved.values()]
+    moved = {flow.ufid: flow for flow in in_ovs if flow.count == 1}
+    stayed = (flow for flow in in_tc if flow.orphaned or flow.count > 1 or flow.ufid not in moved)
+    return [*stayed, *moved.values(), *(flow for flow in in_ovs if flow.count > 1)]

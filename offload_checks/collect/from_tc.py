@@ -26,6 +26,8 @@ from switchdev.errors import HostError
 # The others get an outline, which is their text with `...` for each address.
 EXACT_FILTERS, EXACT_DATAPATH_FLOWS = 200, 2000
 
+_Outlined = list[tuple[Text, Table]]
+
 
 class _Part(NamedTuple):
     """Filters of one hook that are treated alike."""
@@ -49,9 +51,9 @@ class Filters:
         """`in_ovs` is this port's flows in the Open vSwitch datapath."""
         parts = [part for table in tables for part in self._parts(hook, table)]
         outlines = self._outlines(hook, parts, in_ovs)
-        earlier, first = self._history.packets(hook), len(self._flows)
+        earlier, first = self._history.earlier(hook), len(self._flows)
         for position, part in enumerate(parts):
-            for table in _by_text(hook, part.table, outlines[position]) if position in outlines else [part.table]:
+            for table in _by_text(hook, outlines[position]) if position in outlines else [part.table]:
                 for flow in aggregated(table, earlier) if part.may_aggregate else table.flows():
                     if part.needs_diagnosis and flow.count == 1:
                         self._outlined.append((hook, len(self._flows)))
@@ -61,7 +63,7 @@ class Filters:
     def finish(self) -> list[Flow]:
         flows, wanted = self._flows, self._outlined
         if self._aggregate:
-            wanted = heapq.nlargest(EXACT_FILTERS, wanted, key=lambda each: _load(self._history, flows[each[1]]))
+            wanted = heapq.nlargest(EXACT_FILTERS, wanted, key=lambda each: self._history.load(flows[each[1]]))
         try:
             for hook, position in wanted:
                 if text := self._describer.exact(hook, flows[position]):
@@ -85,18 +87,19 @@ class Filters:
         old = self._history.of(flow)
         return bool(growth(old, flow)[1] if old else leaks(flow))
 
-    def _outlines(self, hook: Hook, parts: Sequence[_Part], in_ovs: Collection[Flow]) -> dict[int, list[Text | None]]:
+    def _outlines(self, hook: Hook, parts: Sequence[_Part], in_ovs: Collection[Flow]) -> dict[int, _Outlined]:
         """By position, for the parts that need them."""
-        outlines: dict[int, list[Text | None]] = {}
+        outlines: dict[int, _Outlined] = {}
 
         def describe(positions: list[int]) -> None:
-            wanted, total = [parts[at].table for at in positions], sum(len(part.table) for part in parts)
-            outlines.update(zip(positions, self._describer.outlines(hook, wanted, total)))
+            if wanted := [parts[at].table for at in positions]:
+                total = sum(len(part.table) for part in parts)
+                outlines.update(zip(positions, self._describer.outlines(hook, wanted, total)))
 
         try:
             describe([at for at, part in enumerate(parts) if part.needs_diagnosis])
             # The stage that broke a pipeline can be any flow of the port that recirculates, in hardware or not.
-            texts = filter(None, set(chain.from_iterable(outlines.values())))
+            texts = {text for text, _ in chain.from_iterable(outlines.values())}
             on_cpu = chain(in_ovs, (Flow(chain=text.chain, actions=text.actions) for text in texts))
             if self._read_all or any(flow.chain or not flow.is_read or flow.recirculates for flow in on_cpu):
                 describe([at for at, part in enumerate(parts) if at not in outlines and not part.table.like.orphaned])
@@ -105,25 +108,18 @@ class Filters:
         return outlines
 
 
-def _by_text(hook: Hook, table: Table, texts: Sequence[Text | None]) -> Iterator[Table]:
-    """Without the filters that have gone."""
-    for text, part in table.split(texts):
-        if text is not None:
-            # Whether a later stage has seen packets in hardware decides if an earlier one is to blame for it.
-            used = part.split(map(bool, part.columns.hardware)) if text.chain else [(True, part)]
-            yield from (each.having(**text.on(hook.port)) for _, each in used)
+def _by_text(hook: Hook, parts: _Outlined) -> Iterator[Table]:
+    for text, part in parts:
+        # Whether a later stage has seen packets in hardware decides if an earlier one is to blame for it.
+        used = part.split(map(bool, part.columns.hardware)) if text.chain else [(True, part)]
+        yield from (each.having(**text.on(hook.port)) for _, each in used)
 
 
 def checksummed_actions(hook: Hook, tables: Sequence[Table]) -> Iterator[tuple[str | None, str]]:
     """The UFID and actions of each filter that asks for a tunnel checksum."""
-    for table, texts in zip(tables, Describer().outlines(hook, tables, 0)):
-        for text, part in table.split(texts):
-            if text and any("csum" in output.tunnel_flags for output in Flow(actions=text.actions).outputs):
-                yield from ((flow.ufid, text.actions) for flow in part.flows())
-
-
-def _load(history: History, flow: Flow) -> tuple[int, int]:
-    return growth(history.of(flow), flow)[1], flow.software_packets or 0
+    for text, part in chain.from_iterable(Describer().outlines(hook, tables, 0)):
+        if any("csum" in output.tunnel_flags for output in Flow(actions=text.actions).outputs):
+            yield from ((flow.ufid, text.actions) for flow in part.flows())
 
 
 def outlined(flows: Iterable[Flow], history: History) -> list[Flow]:
@@ -132,7 +128,7 @@ def outlined(flows: Iterable[Flow], history: History) -> list[Flow]:
     shared: dict[str | None, str | None] = {}
     rest = []
     for position, flow in enumerate(flows):
-        heapq.heappush(busiest, (_load(history, flow), position, flow))
+        heapq.heappush(busiest, (history.load(flow), position, flow))
         if len(busiest) > EXACT_DATAPATH_FLOWS:
             idle = heapq.heappop(busiest)[2]
             texts = idle.in_port, idle.outline[0], idle.actions

@@ -7,7 +7,6 @@ with the time of the refresh, and a filter that is read in full shows that as it
 
 from __future__ import annotations
 
-import heapq
 import os
 import struct
 import time
@@ -21,7 +20,7 @@ from offload_checks.tc.batches import rows_of
 from offload_checks.tc.dump import read_filter, read_filters
 from offload_checks.tc.flower import HookFilters
 from offload_checks.tc.layout import FLOWER_ACT, TCA_OPTIONS, TCMSG
-from offload_checks.tc.table import Table
+from offload_checks.tc.table import Table, largest
 from switchdev.netlink import attributes, explained
 
 # Adding or deleting a rule restarts mlx5's timer without a refresh, which can double the wait for the next.
@@ -99,7 +98,7 @@ def _candidates(tables: Sequence[Table]) -> list[Flow]:
 def _rows(table: Table) -> set[int]:
     """Those that have counted the most may all have ended, so some others are taken from all over the table."""
     rows = range(len(table))
-    busiest = heapq.nlargest(_CANDIDATES, rows, key=table.columns.hardware.__getitem__)
+    busiest = largest(_CANDIDATES, table.columns.hardware)
     return {*busiest, *rows[:: -max(len(rows) // _CANDIDATES, 1)]}
 
 

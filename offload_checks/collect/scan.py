@@ -11,10 +11,10 @@ from typing import TypeVar
 
 from msgspec import structs
 
-from offload_checks.collect.aggregate import AggregatedSample, History
+from offload_checks.collect.aggregate import IN_OVS, AggregatedSample, History
 from offload_checks.collect.counters import read_counters
 from offload_checks.collect.from_ovs import reconcile, with_datapath_flows
-from offload_checks.collect.from_tc import Filters, checksummed_actions, outlined
+from offload_checks.collect.from_tc import EXACT_DATAPATH_FLOWS, EXACT_FILTERS, Filters, checksummed_actions, outlined
 from offload_checks.collect.refreshes import await_refreshes, read_dated
 from offload_checks.collect.sources.conntrack import read_conntrack
 from offload_checks.collect.sources.eswitch_log import read_leaked_tables
@@ -40,7 +40,7 @@ from switchdev.inventory import observe
 from switchdev.model import Inventory
 from switchdev.routes import routes_to
 
-SMALL_HOST = 2000  # filters; up to here OVS is asked for the text of each
+SMALL_HOST = 2000  # filters, and flows of the datapath; up to here OVS is asked for the text of each
 TIMEOUT = 10.0  # seconds for a request to OVS
 _PEER_LIMIT = 1024
 
@@ -89,7 +89,7 @@ def take_sample(
     if "datapath" in scan.failures:
         scan.fail("datapath_flows", scan.failures["datapath"])
     else:
-        scan.read("datapath_flows", lambda: scan.read_datapath_flows(offloading, all_text))
+        scan.read("datapath_flows", lambda: scan.read_datapath_flows(offloading, all_text, all_actions))
     host = replace(host, kernel=scan.read("kernel", read_kernel) or Kernel(), datapath_ports=scan.ports)
     devices = [port for port in scan.ports or () if port.type in TUNNEL_TYPES]
     scan.describe_the_rest(read_all=all_actions or any(tunnels or scan.hides_faults(each, host) for each in devices))
@@ -109,7 +109,9 @@ def take_sample(
     sample = Sample(host, scan.flows, counters, scan.sources, time.time(), clock, scan.vswitchd.skipped_lines)
     sample = replace(sample, readings=scan.readings, datapath_clock=scan.datapath_clock, leaked_tables=leaked_tables)
     sample = replace(sample, census=census)
-    return AggregatedSample(**vars(sample), tables=scan.tables, recalled=scan.history.recalled) if aggregate else sample
+    if not aggregate:
+        return sample
+    return AggregatedSample(**vars(sample), tables=scan.tables | scan.datapath, recalled=scan.history.recalled)
 
 
 def attempt(source: str, reader: Callable[[], T]) -> tuple[T | None, Source]:
@@ -138,6 +140,7 @@ class _Scan:
         self._undescribed: dict[Hook, list[Table]] = {}
         self._in_ovs: list[Flow] = []
         self.tables: dict[Hook, list[Table]] = {}
+        self.datapath: dict[Hook, list[Table]] = {}
         self.history = History(previous)
         self.vswitchd = Vswitchd(timeout)
         self.sources: dict[str, Source] = {}
@@ -190,7 +193,7 @@ class _Scan:
         if errors:
             raise errors[0]
 
-    def read_datapath_flows(self, offloading: bool, all_text: bool) -> None:
+    def read_datapath_flows(self, offloading: bool, all_text: bool, all_actions: bool) -> None:
         # A port that joined or left during the dump has no orphans yet.
         earlier, self.ports = self.ports or (), self.vswitchd.ports()
         names = self._owned({port.name for port in (*earlier, *self.ports)})
@@ -201,8 +204,10 @@ class _Scan:
         filters = sum(len(table) for hook in owned for table in self.tables[hook])
         expected = filters + (self.upcalls.flows if self.upcalls else 0)
         self.datapath_clock = time.monotonic()
-        in_ovs = self.vswitchd.dump("ovs", expected)
-        self._in_ovs = outlined(in_ovs, self.history) if self._aggregate else list(in_ovs)
+        if all_text or not self._read_from_kernel(EXACT_DATAPATH_FLOWS if all_actions else EXACT_FILTERS):
+            in_ovs = self.vswitchd.dump("ovs", expected)
+            self._in_ovs = outlined(in_ovs, self.history) if self._aggregate else list(in_ovs)
+            self.history.recall(IN_OVS, self._in_ovs)
         if not offloading and not list(self.vswitchd.dump("tc", expected)):
             self._disown(owned)
         elif all_text or not offloading or self._is_small(filters):
@@ -212,6 +217,20 @@ class _Scan:
                 f"{self.vswitchd.skipped_lines} lines of OVS's flow dump could not be read. "
                 "Save `ovs-appctl dpctl/dump-flows -m` and report this as a bug in inhw."
             )
+
+    def _read_from_kernel(self, most_exact: int) -> bool:
+        """Whether the datapath's flows were many, and could be read without OVS. Otherwise OVS is asked for all."""
+        if not (self._aggregate and self.upcalls and self.upcalls.flows - (self.upcalls.tc_flows or 0) > SMALL_HOST):
+            return False
+        from offload_checks.collect.from_datapath import read_datapath
+        from offload_checks.datapath.values import Unreadable
+
+        try:
+            table, self._in_ovs = read_datapath(self.ports or (), self.history, most_exact)
+        except (OSError, Unreadable):
+            return False
+        self.datapath = {IN_OVS: [table]}
+        return True
 
     def describe_the_rest(self, read_all: bool) -> None:
         """The filters that OVS was not asked about, or could not be."""

@@ -15,6 +15,7 @@ from offload_checks.tc.datagrams import Dump, Sorter
 from offload_checks.tc.flower import HookFilters
 from offload_checks.tc.hooks import address, decode_qdiscs
 from offload_checks.tc.layout import TCA_CHAIN, TCMSG
+from offload_checks.tc.native_rows import RowReader
 from offload_checks.tc.policers import noting_policers
 from offload_checks.tc.table import Rows
 from switchdev import netlink
@@ -62,8 +63,8 @@ def read_filters(hook: Hook, *, terse: bool = True) -> HookFilters:
 
 
 def decode(dump: Dump, terse: bool) -> Iterator[Rows]:
-    in_c = native.load(native.LIBRARY) if terse else None
-    return dump.through(native.RowReader(in_c)) if in_c else batches.rows_of(dump.through(Sorter()))
+    in_c = native.library() if terse else None
+    return dump.through(RowReader(in_c)) if in_c else batches.rows_of(dump.through(Sorter()))
 
 
 def _chains(hook: Hook) -> list[int]:

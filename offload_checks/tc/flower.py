@@ -7,7 +7,8 @@ from operator import attrgetter
 from offload_checks.model.flows import Flow, Place
 from offload_checks.model.policer import Policer
 from offload_checks.model.sample import Hook
-from offload_checks.tc.table import Rows, Table, is_zero, paired
+from offload_checks.tc.index import Index, Keys
+from offload_checks.tc.table import Rows, Table, all_keys, paired
 
 
 class HookFilters:
@@ -41,12 +42,9 @@ class HookFilters:
 
 def _without_repeats(tables: list[Table]) -> list[Table]:
     """A dump resumes by position, so under churn it repeats filters."""
-    seen: set[int] = set()
-    for table in tables:
-        columns = table.columns
-        place = paired(columns.handle, columns.info)
-        seen.update(place if is_zero(columns.chain) else map(hash, zip(place, columns.chain)))
-    if len(seen) == sum(map(len, tables)):
+    places = [paired(table.columns.chain, table.columns.info) for table in tables]
+    keys = all_keys([Keys(place, place, table.columns.handle) for place, table in zip(places, tables)])
+    if Index(keys).distinct == sum(map(len, tables)):
         return tables
     taken: set[tuple[int, int, int]] = set()
     kept = []

@@ -1,6 +1,8 @@
 /*
- * The inner loop of a terse filter dump: one datagram into columns. It gives what layout.py and flower.py give,
- * and native.py loads it where it was built. It needs neither Python's headers nor the C library.
+ * The loops that run once for every flow. Each has a twin in Python, and native.py loads them where they were built.
+ * They need neither Python's headers nor the C library.
+ *
+ * First, for native_rows.py: one datagram of a terse filter dump into columns. It gives what batches.py gives.
  */
 #include <stdbool.h>
 #include <stddef.h>
@@ -168,4 +170,179 @@ int64_t inhw_decode(const uint8_t *datagram, size_t size, uint64_t *columns, siz
 		rows[kind]++;
 	}
 	return damaged ? -1 : (int64_t)start;
+}
+
+/* For sieve.py. Messages are of one kind when they agree in the bytes that a stencil keeps. */
+
+enum { LENGTHS = 1024, STENCILS_PER_LENGTH = 16, EXAMPLES = 1 << 15 };
+
+/* The offsets are in a message's body. One of 0 stands for a value that the message lacks. */
+struct stencil {
+	uint32_t length, cookie, handle, counters;
+	uint8_t keep[];
+};
+
+/* Python owns what these point to, and fills at most half of the examples. */
+struct sieve {
+	const struct stencil *stencils[LENGTHS][STENCILS_PER_LENGTH];
+	struct example {
+		const struct stencil *stencil;
+		const uint8_t *body;
+		uint32_t kind;
+	} examples[EXAMPLES];
+};
+
+struct sifted {
+	uint64_t cookie_head, cookie_tail, packets, size;
+	uint32_t handle, kind;
+};
+
+static inline uint64_t mixed(uint64_t hash, uint64_t word)
+{
+	hash = (hash ^ word) * 0x9e3779b97f4a7c15u;
+	return hash ^ hash >> 32;
+}
+
+static inline bool agree(const struct stencil *stencil, const uint8_t *one, const uint8_t *other)
+{
+	size_t last = stencil->length - 8;
+	uint64_t difference = 0;
+
+#define DIFFERENCE(at) ((READ(uint64_t, one + (at)) ^ READ(uint64_t, other + (at))) & READ(uint64_t, stencil->keep + (at)))
+	for (size_t at = 0; at < last; at += 8)
+		difference |= DIFFERENCE(at);
+	return !(difference | DIFFERENCE(last));
+}
+
+/* The example that agrees with the message, or else the free place for one. */
+static struct example *example_of(struct sieve *sieve, const struct stencil *stencil, const uint8_t *body)
+{
+	size_t last = stencil->length - 8;
+	uint64_t hash = READ(uint64_t, body + last) & READ(uint64_t, stencil->keep + last);
+
+	for (size_t at = 0; at < last; at += 8)
+		hash = mixed(hash, READ(uint64_t, body + at) & READ(uint64_t, stencil->keep + at));
+	for (hash = mixed(hash, 1);; hash++) {
+		struct example *example = &sieve->examples[hash % EXAMPLES];
+
+		if (!example->stencil || (example->stencil == stencil && agree(stencil, body, example->body)))
+			return example;
+	}
+}
+
+size_t inhw_sieve_size(void)
+{
+	return sizeof(struct sieve);
+}
+
+void inhw_teach(struct sieve *sieve, const struct stencil *stencil, const uint8_t *body, uint32_t kind)
+{
+	const struct stencil **known = sieve->stencils[stencil->length / 4 % LENGTHS], *moved = stencil;
+
+	/* It goes to the front. Those before its old place move back, and without one the last drops out. */
+	for (size_t at = 0; at < STENCILS_PER_LENGTH && moved && (!at || moved != stencil); at++) {
+		const struct stencil *displaced = known[at];
+
+		known[at] = moved;
+		moved = displaced;
+	}
+	*example_of(sieve, stencil, body) = (struct example){stencil, body, kind};
+}
+
+static const struct example *recognised(struct sieve *sieve, const uint8_t *body, size_t length)
+{
+	const struct stencil **known = sieve->stencils[length / 4 % LENGTHS];
+
+	for (size_t at = 0; at < STENCILS_PER_LENGTH && known[at]; at++) {
+		const struct example *example = known[at]->length == length ? example_of(sieve, known[at], body) : NULL;
+
+		if (example && example->stencil)
+			return example;
+	}
+	return NULL;
+}
+
+/*
+ * Writes a row for each message from `start` on. It stops before the last message, and before one that is not
+ * recognised or breaks the framing. Returns where it stopped, and counts the rows in `count`.
+ */
+size_t inhw_sift(struct sieve *sieve, const uint8_t *datagram, size_t size, size_t start, struct sifted *rows,
+		 size_t capacity, uint64_t *count)
+{
+	for (*count = 0; *count < capacity && size - start >= HEADER; ++*count) {
+		size_t length = READ(uint32_t, datagram + start);
+		const uint8_t *body = datagram + start + HEADER;
+		bool whole = length >= HEADER && length < size - start;
+		const struct example *example = whole ? recognised(sieve, body, length - HEADER) : NULL;
+
+		if (!example)
+			break;
+		const struct stencil *stencil = example->stencil;
+
+		rows[*count] = (struct sifted){
+			READ(uint64_t, body + stencil->cookie),
+			READ(uint64_t, body + stencil->cookie + 8),
+			stencil->counters ? READ(uint64_t, body + stencil->counters) : 0,
+			stencil->counters ? READ(uint64_t, body + stencil->counters + 8) : 0,
+			stencil->handle ? READ(uint32_t, body + stencil->handle) : 0,
+			example->kind,
+		};
+		start += length;
+	}
+	return start;
+}
+
+/* For index.py. A place holds a row's number from 1, and fewer than half of the places are taken. */
+
+struct keys {
+	const uint64_t *first, *second;
+	const uint32_t *third;
+	size_t count;
+};
+
+static inline uint32_t *place_of(uint32_t *places, size_t room, const struct keys *own, const struct keys *keys, size_t row)
+{
+	uint64_t first = keys->first[row], second = keys->second[row];
+	uint32_t third = keys->third[row];
+
+	for (uint64_t hash = mixed(mixed(mixed(0, first), second), third);; hash++) {
+		uint32_t *place = &places[hash & (room - 1)], at = *place - 1;
+
+		if (!*place || (own->first[at] == first && own->second[at] == second && own->third[at] == third))
+			return place;
+	}
+}
+
+/* Returns how many of the keys are distinct. */
+size_t inhw_index(uint32_t *places, size_t room, const struct keys *own)
+{
+	size_t distinct = 0;
+
+	for (size_t row = 0; row < own->count; row++) {
+		uint32_t *place = place_of(places, room, own, own, row);
+
+		distinct += !*place;
+		*place = row + 1;
+	}
+	return distinct;
+}
+
+void inhw_find(uint32_t *places, size_t room, const struct keys *own, const struct keys *wanted, uint32_t *found)
+{
+	for (size_t row = 0; row < wanted->count; row++)
+		found[row] = *place_of(places, room, own, wanted, row);
+}
+
+/* Of a column whose items have 4 or 8 bytes. Returns whether it had all the rows. */
+bool inhw_gather(const void *column, size_t length, size_t width, const uint32_t *rows, size_t count, void *taken)
+{
+	for (size_t at = 0; at < count; at++) {
+		if (rows[at] >= length)
+			return false;
+		if (width == 4)
+			((uint32_t *)taken)[at] = ((const uint32_t *)column)[rows[at]];
+		else
+			((uint64_t *)taken)[at] = ((const uint64_t *)column)[rows[at]];
+	}
+	return true;
 }

@@ -4,62 +4,39 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import mmap
 from array import array
-from collections.abc import Callable, Iterator
+from ctypes import c_bool, c_char_p, c_int64, c_size_t, c_uint32, c_void_p
 from pathlib import Path
-
-from offload_checks.tc.table import Columns, Rows
-from switchdev.netlink import Damaged
+from typing import Any
 
 LIBRARY = Path(__file__).with_name("libnative.so")
 
-_KINDS = ((False, False), (False, True), (True, False), (True, True))  # in_hw and skip_hw
-_TYPES = "QQIIIQQQ"  # of the columns
-_CAPACITY = 4096  # rows
-_MOST_IN_A_DATAGRAM = 512  # a filter with a UFID takes more than 64 bytes
+_SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, and then the arguments
+    "inhw_decode": (c_int64, c_char_p, c_size_t, c_void_p, c_size_t, c_void_p),
+    "inhw_sieve_size": (c_size_t,),
+    "inhw_teach": (None, c_void_p, c_char_p, c_char_p, c_uint32),
+    "inhw_sift": (c_size_t, c_void_p, c_char_p, c_size_t, c_size_t, c_void_p, c_size_t, c_void_p),
+    "inhw_index": (c_size_t, c_void_p, c_size_t, c_char_p),
+    "inhw_find": (None, c_void_p, c_size_t, c_char_p, c_char_p, c_void_p),
+    "inhw_gather": (c_bool, c_void_p, c_size_t, c_size_t, c_void_p, c_size_t, c_void_p),
+}
 
-Decode = Callable[[bytes, int, int, int, int], int]
+
+def library() -> ctypes.CDLL | None:
+    return load(LIBRARY)
 
 
 @functools.cache
-def load(path: Path) -> Decode | None:
+def load(path: Path) -> ctypes.CDLL | None:
     try:
-        decode = ctypes.CDLL(str(path)).inhw_decode
-    except OSError:
+        loaded = ctypes.CDLL(str(path))
+        for name, (result, *arguments) in _SIGNATURES.items():
+            function = getattr(loaded, name)
+            function.restype, function.argtypes = result, arguments
+    except (OSError, AttributeError):  # the latter, for one that was built from an older source
         return None
-    decode.argtypes = ctypes.c_char_p, ctypes.c_size_t, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p
-    decode.restype = ctypes.c_int64
-    return decode
+    return loaded
 
 
-class RowReader:
-    """A `datagrams.Reader`."""
-
-    def __init__(self, decode: Decode) -> None:
-        self._decode = decode
-        # Anonymous memory costs nothing until it is written, and most hooks have few filters.
-        self._space = mmap.mmap(-1, len(_KINDS) * len(_TYPES) * _CAPACITY * 8, mmap.MAP_PRIVATE)
-        self._address = ctypes.addressof(ctypes.c_char.from_buffer(self._space))
-        self._rows = array("Q", [0]) * len(_KINDS)
-
-    def add(self, datagram: bytes) -> bytes:
-        start = self._decode(datagram, len(datagram), self._address, _CAPACITY, self._rows.buffer_info()[0])
-        if start < 0:
-            raise Damaged("filter")
-        return datagram[start:]
-
-    def is_full(self) -> bool:
-        return max(self._rows) > _CAPACITY - _MOST_IN_A_DATAGRAM
-
-    def drain(self) -> Iterator[Rows]:
-        for number, (in_hw, skip_hw) in enumerate(_KINDS):
-            if rows := self._rows[number]:
-                self._rows[number] = 0
-                columns = (self._column(number * len(_TYPES) + at, code, rows) for at, code in enumerate(_TYPES))
-                yield Rows(Columns(*columns), in_hw, skip_hw)
-
-    def _column(self, number: int, code: str, rows: int) -> array[int]:
-        column, start = array(code), number * _CAPACITY * 8
-        column.frombytes(self._space[start : start + rows * column.itemsize])
-        return column
+def address(column: array[int]) -> int:
+    return column.buffer_info()[0]

@@ -133,7 +133,7 @@ def test_a_few_software_filters_are_fetched_one_by_one_and_ovs_is_not_asked(host
     assert report["flows"][0]["match"] == "recirc_id(0),in_port(pf0vf0),eth(dst=02:00:d0:07:00:00),eth_type(0x0800)"
 
 
-def test_a_filter_that_expires_is_dropped_and_one_that_a_dump_skips_is_not(host):
+def test_a_filter_that_expires_is_dropped_and_one_that_a_dump_skips_is_not(host, decoder):
     host.filters = [Filter(number, flags=SKIP_HW) for number in range(1, 301)]
     host.gone, host.skipped = {5, 6}, {7}
     assert causes(host.check()) == {"tc-policy": 298}
@@ -231,7 +231,7 @@ def outcome(report):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_aggregating_changes_nothing_that_a_report_says(host, seed):
+def test_aggregating_changes_nothing_that_a_report_says(host, seed, decoder):
     chance = random.Random(seed)
     host.filters = [random_filter(chance, number) for number in range(1, 2500)]
     first = {aggregate: host.sample(aggregate=aggregate) for aggregate in (True, False)}

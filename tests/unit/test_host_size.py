@@ -105,7 +105,9 @@ class Host:
         monkeypatch.setattr(netlink, "datagrams", self.ask)
         monkeypatch.setattr(describe, "_port_name", {index: name for name, index in INDEXES.items()}.get)
 
-    def ask(self, _protocol, _kind, payload, dump=True, capacity=None):
+    def ask(self, protocol, _kind, payload, dump=True, capacity=None):
+        if protocol == netlink.GENERIC:
+            raise FileNotFoundError("this kernel has no Open vSwitch datapath")
         _, index, handle, *_ = TCMSG.unpack_from(payload)
         terse = dump and len(payload) > TCMSG.size
         there = [number for number, kind in self.filters.items() if INDEXES[kind.port] == index] if dump else [handle]

@@ -2,10 +2,8 @@
 
 import errno
 import itertools
-import runpy
 import struct
 from contextlib import suppress
-from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -14,7 +12,7 @@ from hypothesis import strategies as st
 from offload_checks.causes.diagnosis import diagnose
 from offload_checks.model.host import Qdisc
 from offload_checks.model.sample import Hook
-from offload_checks.tc import dump, native
+from offload_checks.tc import dump
 from offload_checks.tc.datagrams import Dump
 from offload_checks.tc.flower import HookFilters
 from offload_checks.tc.hooks import decode_qdiscs, find_hooks
@@ -24,25 +22,8 @@ from switchdev.netlink import Damaged
 from switchdev.netlink import attribute as attr
 from tests.unit.tc_messages import COOKIE, DONE, IN_HW, NOT_IN_HW, SKIP_HW, action, datagram, flower, framed, u32
 
-CHECKOUT = Path(__file__).parents[2]
+pytestmark = pytest.mark.usefixtures("decoder")
 HOOK = Hook("pf0vf0", 7)
-
-
-@pytest.fixture(scope="module")
-def library(tmp_path_factory):
-    """Built afresh, so that it is never stale or missing, and to trap on undefined behaviour."""
-    script = runpy.run_path(str(CHECKOUT / "packaging/native_library.py"))
-    path = tmp_path_factory.mktemp("native") / "libnative.so"
-    script["build"](
-        CHECKOUT / script["SOURCE"], path, "-Werror", "-fsanitize=undefined", "-fsanitize-undefined-trap-on-error"
-    )
-    assert native.load(path)
-    return path
-
-
-@pytest.fixture(params=["python", "c"], autouse=True)
-def decoder(request, library, monkeypatch):
-    monkeypatch.setattr(native, "LIBRARY", library if request.param == "c" else library.with_name("none"))
 
 
 def decoded(*buffers, terse=True):

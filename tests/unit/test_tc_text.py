@@ -12,11 +12,17 @@ from offload_checks.model.shape import skeleton
 from offload_checks.tc.describe import Describer
 from switchdev.netlink import Damaged
 from switchdev.netlink import attribute as attr
-from tests.unit.tc_messages import flower, length_check, other, parameters, pedit, redirect, u32
+from tests.unit.tc_messages import DONE, datagram, flower, length_check, other, parameters, pedit, redirect, u32
 
 PIPE, JUMP, GOTO = 3, 1 << 28, 2 << 28
 LOOPBACK = socket.if_indextoname(1)
 ip = socket.inet_aton
+
+
+def outlines(messages):
+    sieve = Describer().sieve
+    sieve.add(datagram(messages) + DONE)
+    return [sieve.kinds[kind] for kind in sieve.drain()[0].kinds]
 
 
 def decode(*actions, keys=None):
@@ -108,30 +114,25 @@ def test_a_shared_outline_is_each_filters_own_text_without_its_addresses(listed)
         flower(redirect(port, row, packets=packets, cookie=u32(row) * 4), handle=row, chain=chain, keys=keys)
         for row, (keys, port, packets, chain) in enumerate(listed, 1)
     ]
-    describer, found = Describer(), {}
-    describer.outline(messages, found)
-    exact = map(describer.decode, messages)
-    assert list(found.values()) == [text._replace(match=skeleton(text.match)) for text in exact]
+    exact = map(Describer().decode, messages)
+    assert outlines(messages) == [text._replace(match=skeleton(text.match)) for text in exact]
 
 
-def test_filters_that_differ_in_addresses_and_counters_are_decoded_once():
-    found = {}
+def test_filters_that_differ_in_addresses_and_counters_are_decoded_once(decoder):
     messages = [
         flower(redirect(index=row, packets=row, cookie=u32(row) * 4), handle=row, keys={4: b"\x02\0" + u32(row)})
         for row in range(1, 9)
     ]
-    Describer().outline(messages, found)
-    assert (len(found), len(set(map(id, found.values())))) == (8, 1)
+    found = outlines(messages)
+    assert (len(found), len(set(map(id, found)))) == (8, 1)
 
 
-def test_every_changed_byte_gives_a_text_or_is_called_damaged():
+def test_every_changed_byte_gives_a_text_or_is_called_damaged(decoder):
     edit = pedit((2, 12, "00000000", "0a000001"))
     whole = flower(length_check(JUMP | 1), edit, redirect(), keys={4: bytes(6), 12: bytes(4), 84: attr(1, b"")})
     described = 0
     for at in range(len(whole)):
         for byte in (0, 5, 255):
             with suppress(Damaged):
-                found = {}
-                Describer().outline([whole[:at] + bytes([byte]) + whole[at + 1 :]], found)
-                described += len(found)
+                described += len(outlines([whole[:at] + bytes([byte]) + whole[at + 1 :]]))
     assert len(whole) < described < 3 * len(whole)

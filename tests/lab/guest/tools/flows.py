@@ -4,6 +4,9 @@ flows.py filters COUNT OUTPUT PORT...   flower filters, spread over the ports' i
 flows.py datapath COUNT OUTPUT PORT     flows of the OVS datapath; the ports are its numbers
 flows.py churn COUNT OUTPUT PORT        adds and deletes so many more, until killed
 flows.py send COUNT STEP                sends a frame on `nic` for every STEPth of the filters
+flows.py frames DEVICE HEX...           sends these frames
+flows.py installs SECONDS FROM TO PID   times OVS's installing of flows between two namespaces, while that process
+                                        is stopped and while it runs, turn by turn
 
 Pause the revalidators first, or they delete what they did not install. With SKIP_HW set, no filter is offloaded.
 """
@@ -11,10 +14,13 @@ Pause the revalidators first, or they delete what they did not install. With SKI
 import functools
 import hashlib
 import itertools
+import json
 import os
+import signal
 import socket
 import struct
 import sys
+import time
 
 from switchdev import netlink
 from switchdev.netlink import attribute as attr
@@ -22,9 +28,11 @@ from switchdev.netlink import attribute as attr
 NEW_FILTER, DELETE_FILTER, INGRESS, PRIORITY = 44, 45, 0xFFFFFFF2, 1000
 REQUEST, CREATE = 0x1, 0x400
 IPV4, NESTED, BATCH = b"\x08\x00", 0x8000, 200
+TURN = 0.2  # seconds
 SHOT, PIPE, STOLEN = 2, 3, 4
 BLANK, BLANK_UFID = 0xABCDEF01, b"UFID" * 4
 SOURCE, ALL = bytes.fromhex("020000000001"), b"\xff" * 6
+PACKET = struct.pack("!2B3H2BH8x", 0x45, 0, 46, 1, 0, 64, 253, 0) + bytes(26)
 
 
 def u32(value):
@@ -123,12 +131,45 @@ def churn(count, output, port):
 def send_frames(count, step):
     with socket.socket(socket.AF_PACKET, socket.SOCK_RAW) as wire:
         wire.bind(("nic", 0))
-        packet = struct.pack("!2B3H2BH8x", 0x45, 0, 46, 1, 0, 64, 253, 0) + bytes(26)
         for number in range(0, int(count), int(step)):
-            wire.send(destination(number) + SOURCE + IPV4 + packet)
+            wire.send(destination(number) + SOURCE + IPV4 + PACKET)
+
+
+def send_given(device, *frames):
+    with socket.socket(socket.AF_PACKET, socket.SOCK_RAW) as wire:
+        wire.bind((device, 0))
+        for frame in frames:
+            wire.send(bytes.fromhex(frame).ljust(64, b"\0"))
+
+
+def wire_in(namespace):
+    with open(f"/run/netns/{namespace}") as entry:
+        os.setns(entry.fileno(), os.CLONE_NEWNET)
+    wire = socket.socket(socket.AF_PACKET, socket.SOCK_RAW)
+    wire.bind(("nic", 0x0800))
+    wire.settimeout(10)
+    return wire
+
+
+def time_installs(seconds, source, target, pid):
+    """Each frame has a new source MAC, and OVS passes it on only after it has installed its flow."""
+    sender, receiver = wire_in(source), wire_in(target)
+    numbers, totals = itertools.count(), {"stopped": [0, 0], "running": [0, 0]}
+    try:
+        for turn in range(round(int(seconds) / TURN)):
+            state = "running" if turn % 2 else "stopped"
+            os.kill(int(pid), signal.SIGCONT if turn % 2 else signal.SIGSTOP)
+            start = time.monotonic()
+            while time.monotonic() < start + TURN:
+                sender.send(receiver.getsockname()[4] + destination(next(numbers)) + IPV4 + PACKET)
+                receiver.recv(2048)
+                totals[state][0] += 1
+            totals[state][1] += time.monotonic() - start
+    finally:
+        os.kill(int(pid), signal.SIGCONT)
+    print(json.dumps({state: {"flows": flows, "seconds": took} for state, (flows, took) in totals.items()}))
 
 
 if __name__ == "__main__":
-    {"filters": load_filters, "datapath": load_datapath, "churn": churn, "send": send_frames}[sys.argv[1]](
-        *sys.argv[2:]
-    )
+    commands = {"filters": load_filters, "datapath": load_datapath, "churn": churn, "send": send_frames}
+    (commands | {"frames": send_given, "installs": time_installs})[sys.argv[1]](*sys.argv[2:])
