@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import importlib
 import io
 import pkgutil
@@ -17,6 +18,9 @@ from agent.console.terminal import complain, show
 from ovs_flows.errors import OvsError
 from store.errors import ConfigError, LockBusy, StoreError
 from switchdev.errors import HostError
+
+# Imports and scans make very many objects and hardly a cycle, so the usual collections would find nothing.
+_OBJECTS_PER_COLLECTION = 200_000
 
 
 class LazyGroup(click.Group):
@@ -66,9 +70,11 @@ def run(arguments: list[str] | None = None) -> int:
 
 
 def main() -> None:
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
     streams.guard()
     status = run()
     if error := streams.output_fault():
         complain(f"the output is incomplete: {error.strerror}.")
         status = status or Exit.USAGE
+    gc.freeze()  # spares the collections at exit
     sys.exit(status)

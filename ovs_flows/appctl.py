@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from light import regex
 from ovs_flows.errors import OvsUnavailable
 from ovs_flows.rpc import START_HINT, Connection, run_directory, unavailable
 
 DAEMON = "ovs-vswitchd"
-_SOCKET = re.compile(rf"{DAEMON}\.(\d+)\.ctl")
+_SOCKET = regex(rf"{DAEMON}\.(\d+)\.ctl")
 
 
 def vswitchd_pid() -> int:

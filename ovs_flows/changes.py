@@ -7,11 +7,10 @@ from dataclasses import dataclass, field, replace
 
 from ovs_flows import writer
 from ovs_flows.database import DATABASE, Operation, Row
-from ovs_flows.model import Bridge, Interface, Port, Switch
+from ovs_flows.model import SOURCE_KEY, Bridge, Interface, Port, Switch
 from ovs_flows.writer import as_map, require
 
 OWNER_KEY, OWNER = "inhw", "config"
-SOURCE_KEY = "inhw-source"
 IFACE_ID = "iface-id"  # by which Nova and the CNI plugins name the logical port of each interface that they plug
 IDS_KEY = "inhw-ids"  # which of the interface's external_ids are the config's, as a JSON list
 MARK = as_map({OWNER_KEY: OWNER})

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
+from light import record
 from ovs_flows.model import Bridge, Switch
 
 _ZONE = "ct-zone-"
 
 
-@dataclass(frozen=True)
+@record
 class Access:
     """How to reach the databases, as the config says. Whatever is None is found on the host."""
 

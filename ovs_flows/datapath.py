@@ -8,8 +8,10 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
-_PUNCTUATION = re.compile(r"[(){},]")
-_NUMBER = re.compile(r"0x[0-9a-fA-F]{1,32}|[0-9]{1,20}")
+from light import regex
+
+_PUNCTUATION = regex(r"[(){},]")
+_NUMBER = regex(r"0x[0-9a-fA-F]{1,32}|[0-9]{1,20}")
 _LONGEST_QUOTE = 60
 
 

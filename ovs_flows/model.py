@@ -5,15 +5,18 @@ Support bundles store these, so a new field needs a default and an old one keeps
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import cached_property
 
+from light import record
+
 DATAPATH = "ovs-system"  # the kernel device that is the master of every port
+SOURCE_KEY = "inhw-source"  # in a port's external_ids
 GRE_TYPES = ("gre", "ip6gre")
 TUNNEL_TYPES = frozenset({"vxlan", "gre", "geneve", "ip6gre", "erspan", "ip6erspan", "bareudp", "stt", "lisp", "gtpu"})
 
 
-@dataclass(frozen=True)
+@record
 class Interface:
     name: str
     type: str = ""  # "" for a system device, "internal", "patch", or one of TUNNEL_TYPES
@@ -25,7 +28,7 @@ class Interface:
     other_config: dict[str, str] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
+@record
 class Port:
     name: str
     interfaces: tuple[Interface, ...] = ()
@@ -37,7 +40,7 @@ class Port:
     uuid: str = ""
 
 
-@dataclass(frozen=True)
+@record
 class Bridge:
     name: str
     ports: tuple[Port, ...] = ()
@@ -49,7 +52,7 @@ class Bridge:
     uuid: str = ""
 
 
-@dataclass(frozen=True)
+@record
 class Switch:
     version: str | None = None  # such as "3.5.0"
     other_config: dict[str, str] = field(default_factory=dict)

@@ -9,10 +9,10 @@ import ssl
 import threading
 import time
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from light import record, regex
 from ovs_flows.database import Row, members, transact_on
 from ovs_flows.errors import OvsError, OvsUnavailable
 from ovs_flows.rpc import Connection
@@ -22,10 +22,10 @@ Guesses = Sequence[Sequence[Condition]]
 
 _DEFAULT_PORT = 6640
 _MOST_GUESSES = 30  # each is a pass over the table
-_REMOTE = re.compile(r"(tcp|ssl):(?:\[([^\]\s]+)\]|([^:\[\]\s]+))(?::([0-9]{1,5}))?")
+_REMOTE = regex(r"(tcp|ssl):(?:\[([^\]\s]+)\]|([^:\[\]\s]+))(?::([0-9]{1,5}))?")
 
 
-@dataclass(frozen=True)
+@record
 class Keys:
     """The files of a TLS client."""
 

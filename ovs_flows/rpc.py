@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import json
 import os
-import re
 import socket
 import sys
 import time
@@ -17,6 +16,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from light import regex
 from ovs_flows.errors import OvsError, OvsUnavailable
 
 Message = dict[str, Any]
@@ -24,7 +24,7 @@ Message = dict[str, Any]
 PACKAGED_RUN_DIRECTORY = Path("/run/openvswitch")
 SOURCE_BUILD_RUN_DIRECTORY = Path("/usr/local/var/run/openvswitch")
 START_HINT = "Install Open vSwitch and start it: systemctl start openvswitch-switch (openvswitch on RHEL)."
-_TEXT_RESULT = re.compile(rb'\s*\{(?:\s*"(?:id|error)":\s*\w+,)*\s*"result":\s*"')
+_TEXT_RESULT = regex(rb'\s*\{(?:\s*"(?:id|error)":\s*\w+,)*\s*"result":\s*"')
 
 
 def run_directory() -> Path:

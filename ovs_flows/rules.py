@@ -5,23 +5,24 @@ Support bundles store these, so a new field needs a default and an old one keeps
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import field
+
+from light import record, regex
 
 DEFAULT_PRIORITY = 32768
 
-_NOT_A_MATCH = re.compile(
+_NOT_A_MATCH = regex(
     r"n_\w+=.*|(?:duration|idle_age|hard_age|idle_timeout|hard_timeout|importance)=.*"
     r"|send_flow_rem|check_overlap|reset_counts|no_packet_counts|no_byte_counts"
 )
-_HEAD = re.compile(r"(cookie|table|table_id|priority|n_packets)=(0x[0-9a-f]+|[0-9]+)")
-_NEXT_TABLE = re.compile(r"(?:resubmit\([^,()]*,|goto_table:)([0-9]+)")
-_MISS = re.compile(r"table_id=([0-9]+), no match")
-_GROUP = re.compile(r"\bgroup[:_](?:id=)?([0-9]+)")
+_HEAD = regex(r"(cookie|table|table_id|priority|n_packets)=(0x[0-9a-f]+|[0-9]+)")
+_NEXT_TABLE = regex(r"(?:resubmit\([^,()]*,|goto_table:)([0-9]+)")
+_MISS = regex(r"table_id=([0-9]+), no match")
+_GROUP = regex(r"\bgroup[:_](?:id=)?([0-9]+)")
 
 
-@dataclass(frozen=True)
+@record
 class Rule:
     bridge: str = ""  # empty if it is not known
     table: int = 0
@@ -64,7 +65,7 @@ def group_ids(text: str) -> list[int]:
     return [int(number) for number in _GROUP.findall(text)]
 
 
-@dataclass(frozen=True)
+@record
 class Trace:
     """The way of one datapath flow through the OpenFlow tables."""
 

@@ -5,12 +5,13 @@ from __future__ import annotations
 import re
 from dataclasses import replace
 
+from light import regex
 from ovs_flows.model import Switch
 
 # NVIDIA's builds lead with DOCA's number, and end with the release that they are based on.
 _NVIDIA = r"(?:[0-9][0-9._-]{1,40}based[._-])?"
-_RELEASE = re.compile(rf"v?{_NVIDIA}([0-9]{{1,3}})\.([0-9]{{1,3}})(?:\.([0-9]{{1,4}}))?")
-_MENTION = re.compile(
+_RELEASE = regex(rf"v?{_NVIDIA}([0-9]{{1,3}})\.([0-9]{{1,3}})(?:\.([0-9]{{1,4}}))?")
+_MENTION = regex(
     r"(?:open ?vswitch\)?|ovs)(?:[ _]version|-switch|-common|[2-4]\.[0-9]{1,2})?[\s:=\"'v-]{1,40}"
     rf"{_NVIDIA}([2-4]\.[0-9]{{1,2}}(?:\.[0-9]{{1,2}})?)(?![0-9]|\.[0-9])",
     re.IGNORECASE,

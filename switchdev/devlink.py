@@ -6,8 +6,8 @@ import errno
 import sys
 from collections import defaultdict
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
 
+from light import record
 from switchdev import netlink, sysfs
 from switchdev.errors import HostError
 from switchdev.model import Eswitch, HealthReporter, ParamValue
@@ -32,7 +32,7 @@ NOT_OFFERED = (errno.ENOENT, errno.ENODEV, errno.EOPNOTSUPP)
 NO_SUCH_SETTING = (*NOT_OFFERED, errno.EINVAL)
 
 
-@dataclass(frozen=True)
+@record
 class Ports:
     """One PF's devices, by ifindex."""
 

@@ -93,17 +93,24 @@ def _tc_offload_position() -> tuple[int, int, int]:
     return -(-len(names) // 32), block, 1 << bit
 
 
-def _strings(name: str, string_set: int) -> list[str]:
+def _strings(name: str, string_set: int) -> tuple[str, ...]:
     present, count = struct.unpack_from("QI", _ioctl(name, struct.pack("IIQ", GSSET_INFO, 0, 1 << string_set), 4), 8)
     if not present or not count:
-        return []
+        return ()
     reply = _ioctl(name, struct.pack("III", GSTRINGS, string_set, count), NAME_SIZE * (count + SPARE_ENTRIES))
     (count,) = struct.unpack_from("I", reply, 8)
-    return [text(raw) for (raw,) in struct.iter_unpack(f"{NAME_SIZE}s", reply[12 : 12 + NAME_SIZE * count])]
+    return _names(reply[12 : 12 + NAME_SIZE * count].tobytes())
+
+
+@functools.lru_cache(8)
+def _names(table: bytes) -> tuple[str, ...]:
+    """An uplink has hundreds, and all representors have the same."""
+    return tuple(text(raw) for (raw,) in struct.iter_unpack(f"{NAME_SIZE}s", table))
 
 
 def _ioctl(name: str, request: bytes, room: int) -> "array[int]":
-    buffer = array("B", request + bytes(room))
+    buffer = array("B", [0]) * (len(request) + room)
+    buffer[: len(request)] = array("B", request)
     with explained(f"ethtool request on {name}"), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as handle:
         fcntl.ioctl(handle, SIOCETHTOOL, struct.pack("16sP16x", os.fsencode(name), buffer.buffer_info()[0]))
     return buffer

@@ -6,9 +6,11 @@ Support bundles store these, so a new field needs a default and an old one keeps
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import cached_property
 from typing import Literal, NamedTuple, Union
+
+from light import record
 
 ParamValue = Union[bool, int, str]
 # "unsupported": the feature is fixed off, as in a driver built without tc offload.
@@ -31,7 +33,7 @@ class LinkStatistics(NamedTuple):
         return LinkStatistics(self.tx_packets, self.rx_packets, self.tx_bytes, self.rx_bytes)
 
 
-@dataclass(frozen=True)
+@record
 class Link:
     """A network device in the host's own namespace."""
 
@@ -52,7 +54,7 @@ class Link:
     altnames: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True)
+@record
 class Vf:
     index: int
     pci: str
@@ -64,7 +66,7 @@ class Vf:
     stalled: bool = False  # its driver is bound, but failed to make the netdev
 
 
-@dataclass(frozen=True)
+@record
 class Function:
     """A function that has a representor here but no PCI device: a subfunction, or one of the host that a DPU serves."""
 
@@ -96,14 +98,14 @@ class Function:
         return not self.remote, self.controller, ("pf", "vf", "sf").index(self.kind), self.number or 0
 
 
-@dataclass(frozen=True)
+@record
 class Eswitch:
     mode: str  # "legacy" or "switchdev"
     inline_mode: str | None = None  # "none", "link", "network" or "transport"; None where the driver has none
     encap_mode: str | None = None  # "none" or "basic"
 
 
-@dataclass(frozen=True)
+@record
 class Queues:
     """As `ethtool -g` and `ethtool -l` show them. None where the driver doesn't tell."""
 
@@ -112,7 +114,7 @@ class Queues:
     channels: int | None = None  # combined
 
 
-@dataclass(frozen=True)
+@record
 class Nic:
     """A physical function: one port of a card."""
 
@@ -168,7 +170,7 @@ class Nic:
         return self.eswitch is not None and self.eswitch.mode == "switchdev"
 
 
-@dataclass(frozen=True)
+@record
 class HealthReporter:
     """One line of `devlink health show`."""
 
@@ -179,7 +181,7 @@ class HealthReporter:
     recoveries: int = 0
 
 
-@dataclass(frozen=True)
+@record
 class EswitchPort:
     """An uplink or a representor."""
 
@@ -193,7 +195,7 @@ class EswitchPort:
         return self.vf is not None or self.function is not None
 
 
-@dataclass(frozen=True)
+@record
 class Inventory:
     nics: tuple[Nic, ...] = ()  # every PCI Ethernet PF, with or without an eswitch
     links: tuple[Link, ...] = ()
@@ -236,7 +238,7 @@ class Inventory:
         return ports
 
 
-@dataclass(frozen=True)
+@record
 class Route:
     """How the kernel reaches one address."""
 

@@ -6,16 +6,17 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
+from light import regex
 from switchdev.drivers import driver_of
 from switchdev.model import Function, Link, Nic
 
-UPLINK = re.compile(r"p(\d+)(?:s\d+)?")
+UPLINK = regex(r"p(\d+)(?:s\d+)?")
 # Anchored, so that another host's VF on a DPU (c1pf0vf3), a subfunction (pf0sf5) or a PF (pf0) never matches.
 VF_SPELLINGS = tuple(
-    re.compile(pattern, re.IGNORECASE)
+    regex(pattern, re.IGNORECASE)
     for pattern in (r"(?:c0)?pf(?P<pf>\d+)vf(?P<vf>\d+)", r"vf(?P<vf>\d+)@pf(?P<pf>\d+)", r"(?:vf)?(?P<vf>\d+)")
 )
-FUNCTION = re.compile(r"(?:c(?P<controller>\d+))?pf(?P<pf>\d+)(?:(?P<kind>vf|sf)(?P<number>\d+))?")
+FUNCTION = regex(r"(?:c(?P<controller>\d+))?pf(?P<pf>\d+)(?:(?P<kind>vf|sf)(?P<number>\d+))?")
 
 
 def parse_vf(port_name: str | None) -> tuple[int | None, int] | None:

@@ -9,8 +9,8 @@ from agent.bringup.resolve import Resolved, mismatch
 from agent.bringup.steps import Kind
 from agent.bringup.survey_ports import advice_on_conflict
 from agent.bringup.wanted_ports import WantedPort, wanted_ports
-from ovs_flows.changes import SOURCE_KEY, BridgeSpec, cuts_traffic, is_ours, serves_as, spec_of
-from ovs_flows.model import Port, Switch
+from ovs_flows.changes import BridgeSpec, cuts_traffic, is_ours, serves_as, spec_of
+from ovs_flows.model import SOURCE_KEY, Port, Switch
 from store.config.rules import Problem
 from store.journal import Key
 from switchdev.usage import routable_addresses

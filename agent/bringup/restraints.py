@@ -16,8 +16,8 @@ from agent.bringup.resolve import resolve
 from agent.bringup.settings import current, setting_of
 from agent.bringup.settings.endpoint import static_routes
 from agent.bringup.steps import ABSENT, Kind, Step
-from ovs_flows.changes import SOURCE_KEY, PortSpec, is_claimed, is_ours
-from ovs_flows.model import DATAPATH
+from ovs_flows.changes import PortSpec, is_claimed, is_ours
+from ovs_flows.model import DATAPATH, SOURCE_KEY
 from store.journal import Key
 from switchdev.model import Link
 from switchdev.static_ip import StaticRoute

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from agent.bringup import survey_ports
 from agent.bringup.observe import REPRESENTOR, Observed, needed
-from ovs_flows.changes import SOURCE_KEY, is_ours
+from ovs_flows.changes import is_ours
+from ovs_flows.model import SOURCE_KEY
 from store.config import FunctionConfig
 from store.config.function_names import contract
 from store.config.reader import accepts

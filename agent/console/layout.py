@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, partial
 
-from rich.cells import cell_len, chop_cells
+from light import regex
 
 _HANGING_INDENT = 4
 # A command stands between backticks, or follows a colon as in "Run: sudo inhw check".
 _COMMAND = r"`[^`]*`|(?<=: )(?:sudo|inhw|virsh|systemctl|ovs-vsctl|devlink|tc|modprobe|apt)(?: [^ (`]+){1,6}"
-_WORD = re.compile(rf"( *)((?:-> )?(?:{_COMMAND}|[^ ])+)")
-_SHELL_WORD = re.compile(r"""(?:'[^']*'|"[^"]*"|[^ ])+""")
-_FLOW_BREAK = re.compile(r"(?<=,)|(?=/(?:ffff|0x)[0-9a-f:]{16})")  # after a comma, or before a long mask
+_WORD = regex(rf"( *)((?:-> )?(?:{_COMMAND}|[^ ])+)")
+_SHELL_WORD = regex(r"""(?:'[^']*'|"[^"]*"|[^ ])+""")
+_FLOW_BREAK = regex(r"(?<=,)|(?=/(?:ffff|0x)[0-9a-f:]{16})")  # after a comma, or before a long mask
 
 
 def plain(text: str) -> str:
@@ -21,6 +20,15 @@ def plain(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
+
+
+def cell_len(text: str) -> int:
+    """Of plain text. rich is loaded only for what is not ASCII, since that takes longer than most reports."""
+    if text.isascii():
+        return len(text)
+    from rich import cells
+
+    return cells.cell_len(text)
 
 
 class Row(str):
@@ -59,6 +67,8 @@ def _split(word: str, room: int) -> tuple[list[str], str, str]:
         return [word], "", ""
     if word.count("`") > 1:
         return _SHELL_WORD.findall(word), " ", " \\"
+    from rich.cells import chop_cells
+
     return [piece for part in _FLOW_BREAK.split(word) for piece in chop_cells(part, room)], "", ""
 
 

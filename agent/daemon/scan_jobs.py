@@ -1,5 +1,6 @@
 """The jobs that read traffic: the port counters, and the full scan."""
 
+import importlib
 import logging
 import math
 import time
@@ -87,7 +88,9 @@ class Scanner:
         self._shared = shared
         self._inventory = inventory
         self._settings = settings
-        CAUSES.read()  # now, since an upgrade may replace its files under us
+        # What a command loads only when it is needed is loaded now, since an upgrade may replace its files under us.
+        CAUSES.read()
+        importlib.import_module("offload_checks.collect.from_datapath")
         self._previous: Sample | None = None
         self._pacer = Pacer(time.monotonic(), time.process_time())
         self._failures = Conditions(logger)

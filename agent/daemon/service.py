@@ -87,6 +87,7 @@ class Service:
         """Returns on SIGTERM or SIGINT, leaving the host as it is."""
         sys.setswitchinterval(SWITCH_INTERVAL)
         heap.share_one_heap()
+        heap.collect_often()
         with contextlib.ExitStack() as stack:
             selector = stack.enter_context(selectors.DefaultSelector())
             signals, signal_sender = map(stack.enter_context, socket.socketpair())

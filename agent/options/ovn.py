@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import asdict
+from typing import TYPE_CHECKING
 
 from ovs_flows.chassis import DISCOVER, Access
-from store.config import Config
+
+if TYPE_CHECKING:
+    from store.config import Config
 
 
 def access_of(config: Config | None) -> Access:

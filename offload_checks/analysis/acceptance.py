@@ -4,22 +4,25 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import cache
+from typing import TYPE_CHECKING
 
 from msgspec import structs
 
+from light import record
 from offload_checks.analysis.accounting import CARRIED_BY_UPLINKS, UNATTRIBUTED, PortTraffic
 from offload_checks.analysis.recirculation import Pipelines, software_packets, software_rate
 from offload_checks.causes.table import CAUSES
 from offload_checks.doctor.table import CHECKS
 from offload_checks.model.flows import Cause, Verdict
 from offload_checks.model.sample import PortCounters
-from store.config import Config
-from store.config.findings import AcceptConfig
-from store.config.rules import Problem
-from store.config.values import suggest
+
+if TYPE_CHECKING:
+    from store.config import Config
+    from store.config.findings import AcceptConfig
+    from store.config.rules import Problem
 
 # Stages are counted one after another, so one that only passes packets on can seem to add a few.
 _NOISE = 0.1
@@ -34,7 +37,7 @@ class Waived(Cause, frozen=True, gc=False):
     reason: str | None = None  # the config's; None when the cause is below the floor
 
 
-@dataclass(frozen=True)
+@record
 class Policy:
     accepted: tuple[AcceptConfig, ...] = ()
     floor: float = 0  # packets a second, for each cause on the whole host
@@ -67,6 +70,8 @@ def unknown_causes(config: Config) -> Iterator[Problem]:
         if cause in _LOSSES:
             yield where, f"{cause!r} means that packets are lost, which can't be accepted. Remove this [[accept]]."
         elif cause is not None and cause not in known:  # None has failed the reader's check
+            from store.config.values import suggest
+
             hint = suggest(cause, known, "Use the id that it prints, or the alert's cause label.")
             yield where, f"`inhw check` reports nothing as {cause!r}. {hint}"
 

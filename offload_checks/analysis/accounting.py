@@ -12,6 +12,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from light import record
 from offload_checks.analysis.recirculation import Pipelines, software_packets, software_rate
 from offload_checks.model.flows import Verdict
 from offload_checks.model.port_growth import port_growth
@@ -25,7 +26,7 @@ CARRIED_BY_UPLINKS = ("tunnel", "stacked")
 _MOST_TOLERANCE = 0.25
 
 
-@dataclass(frozen=True)
+@record
 class Paths:
     hardware: int = 0
     software: int = 0
@@ -45,7 +46,7 @@ class Paths:
         )
 
 
-@dataclass(frozen=True)
+@record
 class PortTraffic:
     """What entered the switch through one port in one interval, and what left through it."""
 

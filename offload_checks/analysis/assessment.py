@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from shlex import quote
 
+from light import record
 from offload_checks.analysis.acceptance import STRICT, Policy, waive_flows, waive_unattributed
 from offload_checks.analysis.accounting import (
     UNATTRIBUTED,
@@ -40,7 +41,7 @@ _FLOW_IDLE_SECONDS = 10
 _HOST_CHECKS = [check for check in CHECKS if check.severity == "error" and check.id != "orphaned-filters"]
 
 
-@dataclass(frozen=True)
+@record
 class Notice:
     """A finding that no single flow shows."""
 
@@ -50,7 +51,7 @@ class Notice:
     fix: str
 
 
-@dataclass(frozen=True)
+@record
 class Report:
     sample: Sample  # the later one
     seconds: float | None  # None: there was one sample, and every figure is a total

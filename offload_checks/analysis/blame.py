@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from light import record
 from offload_checks.analysis.accounting import HOST_ROLES, PortTraffic, host_packets
 from offload_checks.analysis.summary import count
 from offload_checks.causes.advice import Advice, advise
@@ -22,7 +22,7 @@ _MOST_HINTS = 6
 _SMALLEST_SHARE = 0.01
 
 
-@dataclass(frozen=True)
+@record
 class Culprit:
     origin: Origin
     advice: Advice

@@ -8,10 +8,11 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import cache
 from itertools import islice, product
 
+from light import record
 from offload_checks.analysis.acceptance import Waived
 from offload_checks.analysis.traffic_match import TrafficMatch
 from offload_checks.model.flows import Flow, Verdict
@@ -23,7 +24,7 @@ _MOST_STAGES = 32
 _Candidates = tuple[list[int], dict[tuple[str, Bits], list[int]]]
 
 
-@dataclass(frozen=True)
+@record
 class Pipeline:
     stages: tuple[Verdict, ...]
 
@@ -38,7 +39,7 @@ class Pipeline:
         return None if first is None or _only_follows(self.stages[first]) else first
 
 
-@dataclass(frozen=True)
+@record
 class Chosen:
     """The flows that some traffic can take."""
 

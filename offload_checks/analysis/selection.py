@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
+from light import record
 from offload_checks.analysis.accounting import HOST_ROLES, Paths
 from offload_checks.analysis.assessment import Report
 from offload_checks.analysis.blame import blame
@@ -25,7 +25,7 @@ class NotFound(LookupError):
     """The message is for the operator."""
 
 
-@dataclass(frozen=True)
+@record
 class Selection:
     """The flows of any of the VMs and ports, as far as they can carry the traffic."""
 
@@ -38,7 +38,7 @@ class Selection:
         return ", ".join(filter(None, [owners, f"traffic that matches {self.match.text}" if self.match else ""]))
 
 
-@dataclass(frozen=True)
+@record
 class _Narrowing:
     whole: Report
     selection: Selection
@@ -48,7 +48,7 @@ class _Narrowing:
 
 
 # As a base of its own, its fields come before those of `Report` that have a default.
-@dataclass(frozen=True)
+@record
 class Narrowed(Report, _Narrowing):
     @property
     def packets(self) -> Paths:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
+from light import record
 from offload_checks.analysis.acceptance import Waived
 from offload_checks.analysis.recirculation import Pipelines, software_rate
 from offload_checks.causes.table import CAUSES
@@ -21,7 +21,7 @@ _FLOW_KEYS = (
 )
 
 
-@dataclass(frozen=True)
+@record
 class Group:
     """The flows that have one cause and one fix."""
 

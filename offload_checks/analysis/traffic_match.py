@@ -5,17 +5,17 @@ from __future__ import annotations
 import ipaddress
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
+from light import record, regex
 from offload_checks.model.headers import Bits, Headers, mac_number
 from offload_checks.model.shape import IPV4, IPV6, PROTOCOL_NAMES, SCTP, TCP, UDP
 from ovs_flows.datapath import number
 
 _PROTOCOLS = {name: protocol for protocol, name in PROTOCOL_NAMES.items()} | {"icmp6": 58}
 _ETH_TYPES = {"ip": IPV4, "ip4": IPV4, "ipv4": IPV4, "ip6": IPV6, "ipv6": IPV6, "arp": 0x0806}
-_KEY = re.compile(r"(?:(dl|eth|nw|ip|ipv6|tp|tcp|udp|sctp)_)?(src|dst)")
-_ENDPOINT = re.compile(r"(?:([0-9]+\.[0-9.]+)|\[([0-9a-f:.]+)\]):([0-9]+)")
+_KEY = regex(r"(?:(dl|eth|nw|ip|ipv6|tp|tcp|udp|sctp)_)?(src|dst)")
+_ENDPOINT = regex(r"(?:([0-9]+\.[0-9.]+)|\[([0-9a-f:.]+)\]):([0-9]+)")
 _KINDS = {"dl": "mac", "eth": "mac", "nw": "ip", "ip": "ip", "ipv6": "ip", "tp": "port", "host": "ip", "net": "ip"}
 _WANTED = {"ip": "an address or a network", "mac": "a MAC address", "port": "a port from 0 to 65535"}
 _EXAMPLE = "Write it like `tcp,dst=192.0.2.0/24,port=443`."
@@ -45,7 +45,7 @@ class _Term(NamedTuple):
         return False
 
 
-@dataclass(frozen=True)
+@record
 class TrafficMatch:
     text: str
     terms: tuple[_Term, ...]

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
 from shlex import quote
 
+from light import record, regex
 from offload_checks.causes.ovn_settings import BY_HINT, PURGE, SETTINGS, Setting
 from offload_checks.model.features import FEATURES
 from offload_checks.model.origins import STALE, Origin, Origins, OvnObject
@@ -25,10 +25,10 @@ _KINDS = {
     "NAT": "NAT rule",
 }
 _NAMED, _LONGEST_DETAIL = 3, 80
-_PLAIN_NAME = re.compile(r"\w[\w.:/-]*", re.ASCII)
+_PLAIN_NAME = regex(r"\w[\w.:/-]*", re.ASCII)
 
 
-@dataclass(frozen=True)
+@record
 class Advice:
     subject: str
     effect: str

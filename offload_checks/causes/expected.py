@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import re
-
+from light import regex
 from offload_checks.causes.subject import Subject
 from offload_checks.causes.table import Clue
 from offload_checks.model.shape import ICMPV6, IGMP, Shape
@@ -18,9 +17,9 @@ _ETH_TYPES = {
     0x888E: ("link-control", "802.1X"),
 }
 _DISCOVERY_TYPES = frozenset({*range(130, 138), 143})
-_CONTROL_PATH = re.compile(r"slow_path\((cfm|bfd|lacp|stp|lldp)")
+_CONTROL_PATH = regex(r"slow_path\((cfm|bfd|lacp|stp|lldp)")
 # The group bit is set in the address, and in the mask if there is one.
-_GROUP_MAC = re.compile(r"[0-9a-f][13579bdf](?::[0-9a-f]{2}){5}(?:/[0-9a-f][13579bdf](?::[0-9a-f]{2}){5})?")
+_GROUP_MAC = regex(r"[0-9a-f][13579bdf](?::[0-9a-f]{2}){5}(?:/[0-9a-f][13579bdf](?::[0-9a-f]{2}){5})?")
 _LINK_LOCAL = (
     "ff:ff:ff:ff:ff:ff",
     "01:00:5e:00:00:",

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from string import digits
 
+from light import record
 from offload_checks.causes import (
     action_rules,
     card_rules,
@@ -51,7 +51,7 @@ _DRIVER_RULES = (
 _ON_ANY_NIC = ("port-off-eswitch", "internal-port", "unicast-flood")
 
 
-@dataclass(frozen=True)
+@record
 class Survey:
     """What the other flows and the log lines say about the host."""
 

@@ -9,8 +9,9 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+from light import record, regex
 from offload_checks.causes.ports import may_be_one_port
 from offload_checks.causes.subject import Subject
 from offload_checks.causes.table import CAUSES, Clue
@@ -18,25 +19,25 @@ from switchdev.drivers import all_drivers
 
 LAYERS = frozenset({"ovs", "tc"})
 _SECTION_LAYERS = {"ovs": {"ovs"}, "nic": {"tc"}}
-_FAILED = re.compile(
+_FAILED = regex(
     r"failed to offload flow: (Operation not supported|No such (?:file or directory|device)|Invalid argument"
     r"|File exists|No space left on device|Cannot allocate memory|Device or resource busy|[\w ]{1,40}(?=: ))"
     r"(?:: ([\w.@-]{0,31}\w))?"
 )
-_PUT_FAILED = re.compile(r"\|dpif_offload[\w()]{0,40}\|\w{3,4}\|\S{1,40}: (failed to put\S{0,30} \(([\w ]{1,40})\))")
+_PUT_FAILED = regex(r"\|dpif_offload[\w()]{0,40}\|\w{3,4}\|\S{1,40}: (failed to put\S{0,30} \(([\w ]{1,40})\))")
 _DRIVERS = frozenset({"nfp", "sfc", "cxgb4", "rvu_nicpf", "i40e", "mlxsw_spectrum", *filter(None, all_drivers())})
-DRIVER_NAME = re.compile(rf"\b({'|'.join(_DRIVERS)})(?::| [0-9a-f]{{4}}:)")  # as extack and dmesg give it
-_EXTACK = re.compile(r"(?:^|(?<=msg=)|(?<= - )|(?<=Error: )|(?<=Warning: ))(\w{1,20}): (?![0-9])(?=\S)")
+DRIVER_NAME = regex(rf"\b({'|'.join(_DRIVERS)})(?::| [0-9a-f]{{4}}:)")  # as extack and dmesg give it
+_EXTACK = regex(r"(?:^|(?<=msg=)|(?<= - )|(?<=Error: )|(?<=Warning: ))(\w{1,20}): (?![0-9])(?=\S)")
 # What a driver prints as it loads looks the same once dmesg's time is gone.
-_LOADING = re.compile(r"loading out-of-tree|module verification|unknown parameter|probe of|Copyright|\bDriver\b(?! su)")
-_ANSWER = re.compile(r"(?:^|\s)Error: ")
-_SYNDROME = re.compile(r"syndrome\W{1,3}0x0*([0-9a-f]{1,8})\b", re.IGNORECASE)
-_NO_ROOM = re.compile(r"status (?:limits exceeded|no resources)")
-_OUTPUT = re.compile(r"devices \S{1,15} (\S{1,15}) not on same switch")
+_LOADING = regex(r"loading out-of-tree|module verification|unknown parameter|probe of|Copyright|\bDriver\b(?! su)")
+_ANSWER = regex(r"(?:^|\s)Error: ")
+_SYNDROME = regex(r"syndrome\W{1,3}0x0*([0-9a-f]{1,8})\b", re.IGNORECASE)
+_NO_ROOM = regex(r"status (?:limits exceeded|no resources)")
+_OUTPUT = regex(r"devices \S{1,15} (\S{1,15}) not on same switch")
 _LONGEST = 200
 
 
-@dataclass(frozen=True)
+@record
 class Message:
     text: str  # from the telling words on, so that repeats compare equal
     cause: str

@@ -1,7 +1,9 @@
 """OVN's settings that keep traffic on the CPU: what each does, and how to undo it. An id is never renamed."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
+
+from light import record
 
 PURGE = "`ovs-appctl revalidator/purge`"
 _THEN_PURGE = f" Then renew the flows, which keep their old match, with {PURGE} on this host."
@@ -17,7 +19,7 @@ _NO_MTU = {"Logical_Router_Port": "remove Logical_Router_Port {} options gateway
 _NEUTRON_MTU = "Neutron sets it from the networks' MTUs; where it still has ovn_emit_need_to_frag, set that to false."
 
 
-@dataclass(frozen=True)
+@record
 class Setting:
     subject: str  # {} stands for the objects
     effect: str

@@ -4,30 +4,30 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection
-from dataclasses import dataclass
 from string import digits
 from typing import Literal
 
+from light import record, regex
 from offload_checks.model.host import HostState
 from switchdev.model import Inventory, Nic
 
 Kind = Literal["representor", "uplink", "tunnel", "internal", "virtual", "vf", "foreign", "unknown"]
 
-_TUNNEL = re.compile(r"(vxlan|genev|gre|ip6gre|erspan|ip6erspan|stt|lisp|gtpu|bareudp)_sys(?:_([0-9]{1,5}))?")
+_TUNNEL = regex(r"(vxlan|genev|gre|ip6gre|erspan|ip6erspan|stt|lisp|gtpu|bareudp)_sys(?:_([0-9]{1,5}))?")
 _NAMES: tuple[tuple[re.Pattern[str], Kind, str], ...] = (
-    (re.compile(r".*pf[0-9]+(?:[vs]f[0-9]+|hpf)|en\w+(?:r|_)[0-9]+"), "representor", "a representor"),
-    (re.compile(r"(?:vnet|macvtap)[0-9]+|tap.*"), "virtual", "a tap"),
-    (re.compile(r"veth.*|qvo[0-9a-f-]+"), "virtual", "a veth"),
-    (re.compile(r"br-.+|(?:ovs-?)?br[0-9]*|breth[0-9]+|q[rg]-[0-9a-f-]+|ovs-system"), "internal", "an internal port"),
+    (regex(r".*pf[0-9]+(?:[vs]f[0-9]+|hpf)|en\w+(?:r|_)[0-9]+"), "representor", "a representor"),
+    (regex(r"(?:vnet|macvtap)[0-9]+|tap.*"), "virtual", "a tap"),
+    (regex(r"veth.*|qvo[0-9a-f-]+"), "virtual", "a veth"),
+    (regex(r"br-.+|(?:ovs-?)?br[0-9]*|breth[0-9]+|q[rg]-[0-9a-f-]+|ovs-system"), "internal", "an internal port"),
 )
 # What people and controllers call a tunnel's OVS interface, and names that none has.
-_TUNNEL_INTERFACE = re.compile(r"(vxlan|genev|gre).*|ovn[0-9]*-.+-[0-9a-f]+|tun.*")
-_DEVICE = re.compile(r"(?:eth|en[opsx]|bond|team|ovn-k8s-).*|p[0-9]+|[0-9a-f_]{12,15}")
+_TUNNEL_INTERFACE = regex(r"(vxlan|genev|gre).*|ovn[0-9]*-.+-[0-9a-f]+|tun.*")
+_DEVICE = regex(r"(?:eth|en[opsx]|bond|team|ovn-k8s-).*|p[0-9]+|[0-9a-f_]{12,15}")
 _LINK_KINDS = {"tun": "a tap", "veth": "a veth"}
 _DEEPEST_STACK = 4
 
 
-@dataclass(frozen=True)
+@record
 class Port:
     name: str
     kind: Kind = "unknown"

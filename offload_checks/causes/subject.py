@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from functools import cached_property
 
+from light import record
 from offload_checks.causes.ports import Port, Ports
 from offload_checks.model.flows import Layer
 from offload_checks.model.host import HostState
@@ -13,7 +13,7 @@ from offload_checks.model.versions import Version, parse_version, show_version
 from switchdev.model import Nic, Route
 
 
-@dataclass(frozen=True)
+@record
 class Subject:
     shape: Shape
     source: Port

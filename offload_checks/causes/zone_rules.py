@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from functools import cache, cached_property, lru_cache
 from typing import NamedTuple
 
+from light import regex
 from offload_checks.causes.table import Clue
 from offload_checks.model.flows import Cause, Flow
 from offload_checks.model.rates import leaks
@@ -14,7 +15,7 @@ from offload_checks.model.shape import GRE, TCP, UDP, Shape
 from offload_checks.model.stages import Stage, Stages, later_stages, on_cpu, stage_of
 from ovs_flows.datapath import number, terms
 
-_STATE = re.compile(r"ct_state\([^()]*\)")
+_STATE = regex(r"ct_state\([^()]*\)")
 _FEWEST_PACKETS = 100  # fewer may be the first packets of connections that the other direction commits
 # What a flow is given when its own text shows no more than that conntrack is involved.
 _GUESSES = frozenset({"ct-handshake", "ct-entry-missing", "ct-state-new", "unknown"})

@@ -8,12 +8,13 @@ from __future__ import annotations
 from array import array
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from itertools import accumulate, compress, repeat
 from operator import gt, mul, sub
 
 from msgspec.structs import asdict, replace
 
+from light import record
 from offload_checks.model.flows import Aggregate, Flow
 from offload_checks.model.rates import INSTALL_ALLOWANCE, by_identity, growth
 from offload_checks.model.sample import Hook, Sample
@@ -26,7 +27,7 @@ BUSIEST_HEALTHY, BUSIEST_FAULTY = 20, 50
 IN_OVS = Hook(DATAPATH, 0)  # stands for the hook of the flows in the Open vSwitch datapath
 
 
-@dataclass(frozen=True)
+@record
 class AggregatedSample(Sample):
     """Its flows may include aggregates. It is never stored."""
 

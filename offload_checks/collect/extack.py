@@ -17,6 +17,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from types import FrameType
 
+from light import regex
 from switchdev.errors import HostError
 
 _ROOTS = (Path("/sys/kernel/tracing/instances"), Path("/sys/kernel/debug/tracing/instances"))
@@ -26,7 +27,7 @@ _BUFFER_KB = "256"
 _ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _DISTINCT_LIMIT = 200
 # These OVS threads install flows. A thread whose name the tracer has lost shows as <...>.
-_REFUSAL = re.compile(r"^\s*(?:handler\d+|revalidator\d+|<\.\.\.>)-\d+ .*?: netlink_extack: msg=(.+)$", re.M)
+_REFUSAL = regex(r"^\s*(?:handler\d+|revalidator\d+|<\.\.\.>)-\d+ .*?: netlink_extack: msg=(.+)$", re.M)
 
 
 def parse_refusals(text: str) -> list[str]:

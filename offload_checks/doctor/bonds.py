@@ -11,15 +11,17 @@ _OFFLOADABLE = ("active-backup", "balance-xor", "802.3ad")
 
 
 def unoffloadable_mode(facts: Facts) -> Problems:
-    fix = CAUSES["lag-inactive"].fixes["mode"]
+    def problem(subject: str, evidence: str) -> Problem:
+        return Problem(subject, evidence, CAUSES["lag-inactive"].fixes["mode"])
+
     for bond, _ in _bonds(facts):
         if not _mode_fits(bond):
-            yield Problem(bond.name, f"its mode is {bond.bond_mode}, for which the NIC builds no hardware LAG", fix)
+            yield problem(bond.name, f"its mode is {bond.bond_mode}, for which the NIC builds no hardware LAG")
     uplinks = {nic.uplink for nic in facts.switchdev_nics}
     for _, port in facts.switch.port.values():
         members = [interface.name for interface in port.interfaces if interface.name in uplinks]
         if len(members) > 1:
-            yield Problem(port.name, f"it is an OVS bond of {listed(members)}, which the NIC knows nothing of", fix)
+            yield problem(port.name, f"it is an OVS bond of {listed(members)}, which the NIC knows nothing of")
 
 
 def wrong_members(facts: Facts) -> Problems:

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
+from light import record
 from offload_checks.doctor.facts import CannotCheck, Facts
 from offload_checks.doctor.table import CHECKS, Check, Severity
 from offload_checks.model.flows import NotRead
 from offload_checks.model.sample import Sample
 
 
-@dataclass(frozen=True)
+@record
 class Finding:
     id: str
     severity: Severity
@@ -20,13 +20,13 @@ class Finding:
     fix: str
 
 
-@dataclass(frozen=True)
+@record
 class Unchecked:
     check: str  # the id of the finding that could not be ruled out
     reason: str
 
 
-@dataclass(frozen=True)
+@record
 class Examination:
     findings: tuple[Finding, ...]  # errors first; one at most for each id and subject
     unchecked: tuple[Unchecked, ...]

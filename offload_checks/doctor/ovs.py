@@ -7,8 +7,7 @@ from offload_checks.causes.table import Clue
 from offload_checks.doctor.facts import Facts, Problem, Problems, counted, problems
 from offload_checks.model.flows import count_by_key
 from offload_checks.model.policer import ahead_of_flower
-from ovs_flows.changes import SOURCE_KEY
-from ovs_flows.model import Port
+from ovs_flows.model import SOURCE_KEY, Port
 from switchdev.representors import parse_function
 
 _NEAR_THE_LIMIT = 0.9

@@ -1,9 +1,9 @@
 """Checks of the way from a tunnel to its peer: route, next hop and MTU."""
 
-import re
 from collections.abc import Iterator
 from functools import cache, partial
 
+from light import regex
 from offload_checks.causes.table import Clue
 from offload_checks.doctor.facts import Facts, Problem, Problems, Tunnel, listed, problems
 from ovs_flows.model import Interface, Port
@@ -13,7 +13,7 @@ _INNER_ETHERNET, _VLAN_TAG, _GRE_FIELD = 14, 4, 4
 _TUNNEL_HEADER = {"vxlan": 16, "geneve": 16, "gre": 4, "ip6gre": 4}  # with UDP's, where there is one
 # OVN puts the logical ports of each packet in one Geneve option: a header and four bytes.
 _OPTION_HEADER, _OVN_OPTION = 4, 8
-_OPTION_LENGTH = re.compile(r"len=([0-9]{1,3})")
+_OPTION_LENGTH = regex(r"len=([0-9]{1,3})")
 
 
 def no_route(facts: Facts) -> Problems:

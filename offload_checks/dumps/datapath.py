@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
-import re
 from typing import Optional
 
+from light import regex
 from offload_checks.model.flows import Flow, Layer, Place
 
 Placement = tuple[Place, Optional[Layer]]
 UNPLACED: Placement = ("unknown", None)
 
-_HEAD = re.compile(r"ufid: ?([0-9a-fA-F-]{36})?[^,\s]{0,40}[,\s]*(?:mega_ufid:[^,]{0,40},\s*)?")
-_INTACT_TAIL = re.compile(
+_HEAD = regex(r"ufid: ?([0-9a-fA-F-]{36})?[^,\s]{0,40}[,\s]*(?:mega_ufid:[^,]{0,40},\s*)?")
+_INTACT_TAIL = regex(
     r", packets:([0-9]{1,20}), bytes:([0-9]{1,20}), used:[^,]*,(?: flags:[^,]*,)?"
     r"(?: offloaded:(\w+),)?(?: dp:(\w+),)? \Z"
 )
-_TAIL_FIELD = re.compile(r"(packets|bytes|used|offloaded|dp): ?([\w.]{0,20})")
-_BRACKET_OR_SPACE = re.compile(r"[()]|(?<![,\s])\s")
-_CLOSING = re.compile(r"[\"'<]")  # of a JSON string or an HTML element around the dump
-_CHAIN = re.compile(r"recirc_id\((0x[0-9a-f]{1,8}|[1-9][0-9]{0,9})[)/]")
-_IN_PORT = re.compile(r"in_port\(([^(),/]{1,64})[)/]")
+_TAIL_FIELD = regex(r"(packets|bytes|used|offloaded|dp): ?([\w.]{0,20})")
+_BRACKET_OR_SPACE = regex(r"[()]|(?<![,\s])\s")
+_CLOSING = regex(r"[\"'<]")  # of a JSON string or an HTML element around the dump
+_CHAIN = regex(r"recirc_id\((0x[0-9a-f]{1,8}|[1-9][0-9]{0,9})[)/]")
+_IN_PORT = regex(r"in_port\(([^(),/]{1,64})[)/]")
 
 
 def _placement(offloaded: str | None, layer: str | None, default: Placement) -> Placement:

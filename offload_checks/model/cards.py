@@ -5,18 +5,19 @@ Support bundles store these, so a new field needs a default and an old one keeps
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import field
 
+from light import record
 from switchdev.model import HealthReporter
 
 
-@dataclass(frozen=True)
+@record
 class FirmwareSetting:
     current: int | None = None  # None: the firmware doesn't tell
     next_boot: int | None = None
 
 
-@dataclass(frozen=True)
+@record
 class Card:
     reporters: tuple[HealthReporter, ...] = ()
     reporters_error: str | None = None

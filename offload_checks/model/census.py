@@ -6,8 +6,9 @@ Support bundles store these, so a new field needs a default and an old one keeps
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass
 from enum import IntEnum
+
+from light import record
 
 _PHASE_BITS, _NAME_BITS = 3, 48
 _PHASE = (1 << _PHASE_BITS) - 1
@@ -26,13 +27,13 @@ def census_entry(name: int, phase: Phase) -> int:
     return name % (1 << _NAME_BITS) << _PHASE_BITS | phase
 
 
-@dataclass(frozen=True)
+@record
 class Zone:
     id: int
     entries: tuple[int, ...] = ()  # in the order of the kernel's hash table
 
 
-@dataclass(frozen=True)
+@record
 class Census:
     clock: float = 0.0  # monotonic seconds
     zones: tuple[Zone, ...] = ()
@@ -44,7 +45,7 @@ class Census:
         return 3 * (self.scale - 1)
 
 
-@dataclass(frozen=True)
+@record
 class Turnover:
     """One zone's connections. `opened` and `moved` are per second, and 0 when there was one sample."""
 

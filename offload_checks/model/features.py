@@ -2,19 +2,19 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import lru_cache
 
+from light import record, regex
 from offload_checks.model.flows import Flow
 from offload_checks.model.shape import Shape
 from ovs_flows.rules import Rule
 
-_ZONE = re.compile(r"\bct\((?:[^()]*,)?zone=([0-9]{1,5})")
-_COOKIE = re.compile(r"rule_cookie=(0x[0-9a-f]{1,16})")
-_SAMPLE_POINT = re.compile(r"obs_point_id=([0-9]{1,10})|psample\([^()]*cookie=0x[0-9a-f]{0,8}([0-9a-f]{8})\)")
+_ZONE = regex(r"\bct\((?:[^()]*,)?zone=([0-9]{1,5})")
+_COOKIE = regex(r"rule_cookie=(0x[0-9a-f]{1,16})")
+_SAMPLE_POINT = regex(r"obs_point_id=([0-9]{1,10})|psample\([^()]*cookie=0x[0-9a-f]{0,8}([0-9a-f]{8})\)")
 
 
-@dataclass(frozen=True)
+@record
 class Feature:
     name: str
     causes: tuple[str, ...]  # the causes that it can be the reason for

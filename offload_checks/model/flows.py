@@ -15,6 +15,7 @@ from typing import Literal, TypeVar
 from msgspec import Struct
 from msgspec.structs import replace
 
+from light import regex
 from offload_checks.model.shape import Output, Shape, match_fields, skeleton
 
 Place = Literal["hardware", "software", "unknown"]
@@ -22,10 +23,10 @@ Layer = Literal["tc", "ovs"]
 Confidence = Literal["certain", "likely", "unknown"]
 K = TypeVar("K")
 
-_RECIRC = re.compile(r"recirc\((0x[0-9a-f]{1,8}|[1-9][0-9]{0,9})\)")
-_PEER = re.compile(r"set\(tunnel\((?:[^()]{0,200}?,)?(?:ipv6_)?dst=([0-9a-f:.]+)")
-_CONNTRACK = re.compile(r"ct(?<![^,(]ct)(?:_clear)?(?![^,()])")
-_PORT_NUMBER = re.compile(r"(?:(?<![^,])|(?<=\bgt\()|(?<=\ble\()|(?<=clone\()|(?<=actions\())[0-9]+(?![^,)])")
+_RECIRC = regex(r"recirc\((0x[0-9a-f]{1,8}|[1-9][0-9]{0,9})\)")
+_PEER = regex(r"set\(tunnel\((?:[^()]{0,200}?,)?(?:ipv6_)?dst=([0-9a-f:.]+)")
+_CONNTRACK = regex(r"ct(?<![^,(]ct)(?:_clear)?(?![^,()])")
+_PORT_NUMBER = regex(r"(?:(?<![^,])|(?<=\bgt\()|(?<=\ble\()|(?<=clone\()|(?<=actions\())[0-9]+(?![^,)])")
 
 
 class NotRead(Exception):

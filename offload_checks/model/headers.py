@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import re
 import socket
 from functools import lru_cache
 from typing import NamedTuple
 
+from light import regex
 from ovs_flows.datapath import number
 
-_HEADER = re.compile(r"(?<![a-z_])(eth|eth_type|ipv[46]|tcp|udp|sctp)\(([^()]*)\)")
-_FIELD = re.compile(r"(?<![a-z_])(src|dst|proto)=([^,]+)")
-_SET = re.compile(r"set\((eth|ipv[46]|tcp|udp|sctp)\(([^()]*)\)")
-_NAT = re.compile(r"[(,]nat(?:\((src|dst)|[(,)])")
+_HEADER = regex(r"(?<![a-z_])(eth|eth_type|ipv[46]|tcp|udp|sctp)\(([^()]*)\)")
+_FIELD = regex(r"(?<![a-z_])(src|dst|proto)=([^,]+)")
+_SET = regex(r"set\((eth|ipv[46]|tcp|udp|sctp)\(([^()]*)\)")
+_NAT = regex(r"[(,]nat(?:\((src|dst)|[(,)])")
 _LAYERS = {"eth": "mac", "ipv4": "ip", "ipv6": "ip", "tcp": "port", "udp": "port", "sctp": "port"}
-_MAC = re.compile(r"[0-9a-f]{2}(?::[0-9a-f]{2}){5}")
+_MAC = regex(r"[0-9a-f]{2}(?::[0-9a-f]{2}){5}")
 _WIDTHS = {"eth": 48, "ipv4": 32, "ipv6": 128}
 _CACHED = 1 << 14
 

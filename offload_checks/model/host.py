@@ -6,9 +6,10 @@ None always means "could not be read" or "the driver doesn't tell", never "absen
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from functools import cached_property
 
+from light import record
 from offload_checks.model.cards import Card
 from offload_checks.model.policer import Policer
 from offload_checks.model.versions import parse_version
@@ -17,7 +18,7 @@ from switchdev.drivers import driver_of
 from switchdev.model import Inventory, Nic, Route
 
 
-@dataclass(frozen=True)
+@record
 class Kernel:
     release: str = ""
     options: dict[str, str] | None = None  # networking options that are set, such as {"NET_TC_SKB_EXT": "y"}
@@ -50,7 +51,7 @@ def with_build_limits(inventory: Inventory, kernel: Kernel) -> Inventory:
     return replace(inventory, nics=tuple(nics))
 
 
-@dataclass(frozen=True)
+@record
 class Qdisc:
     """The qdisc that a device's flower filters hang from."""
 
@@ -59,14 +60,14 @@ class Qdisc:
     egress_block: int | None = None
 
 
-@dataclass(frozen=True)
+@record
 class DatapathPort:
     number: int
     name: str  # the kernel's device: all tunnels of a kind share one, such as "vxlan_sys_4789"
     type: str = ""  # "" for a system device, "internal", "vxlan", "gre"…
 
 
-@dataclass(frozen=True)
+@record
 class Upcalls:
     """The kernel datapath's part of `upcall/show`."""
 
@@ -77,7 +78,7 @@ class Upcalls:
     dump_milliseconds: int = 0
 
 
-@dataclass(frozen=True)
+@record
 class Connections:
     """The conntrack entries of one protocol."""
 
@@ -88,20 +89,20 @@ class Connections:
     unreplied_hardware: int = 0  # of the unreplied ones, those that are in the NIC all the same
 
 
-@dataclass(frozen=True)
+@record
 class Conntrack:
     protocols: dict[str, Connections] = field(default_factory=dict)  # "tcp", "udp", "icmp"…
     complete: bool = True  # False: the table is large, and these count only its first entries
     nic_entries: dict[str, int] = field(default_factory=dict)  # by PF, where the driver's debugfs tells
 
 
-@dataclass(frozen=True)
+@record
 class UdpTunnelPort:
     type: str  # "vxlan", "geneve" or "vxlan-gpe"
     port: int
 
 
-@dataclass(frozen=True)
+@record
 class Cpu:
     """Counters since boot: a load is the difference between two samples. Times are in clock ticks."""
 
@@ -114,7 +115,7 @@ class Cpu:
     squeezed: int = 0  # times the receive path ran out of budget with work left
 
 
-@dataclass(frozen=True)
+@record
 class HostState:
     inventory: Inventory | None = None
     switch: Switch | None = None

@@ -5,15 +5,16 @@ Support bundles store these, so a new field needs a default and an old one keeps
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 
+from light import record
 from ovs_flows.rules import Rule
 
 # An origin's setting is one of these two, or one of OVN's, which `causes/ovn_settings.py` lists.
 RULE, STALE = "openflow-rule", "stale-flows"
 
 
-@dataclass(frozen=True)
+@record
 class OvnObject:
     """A row of the northbound database, as far as it could be read."""
 
@@ -28,7 +29,7 @@ class OvnObject:
         return replace(self, detail="", parent=self.parent and self.parent.without_text())
 
 
-@dataclass(frozen=True)
+@record
 class Origin:
     setting: str
     rules: tuple[Rule, ...] = ()
@@ -44,7 +45,7 @@ class Origin:
         return replace(self, rules=rules, objects=tuple(each.without_text() for each in self.objects))
 
 
-@dataclass(frozen=True)
+@record
 class Origins:
     found: tuple[Origin, ...] = ()
     version: str | None = None  # of ovn-northd

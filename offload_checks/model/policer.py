@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
 
+from light import record
 from offload_checks.model.flows import Flow
 
 
-@dataclass(frozen=True)
+@record
 class Policer:
     """A filter that limits the rate of all that a port receives."""
 

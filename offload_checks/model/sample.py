@@ -6,9 +6,10 @@ Support bundles store these, so a new field needs a default and an old one keeps
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Literal
 
+from light import record
 from offload_checks.model.census import Census
 from offload_checks.model.flows import Flow
 from offload_checks.model.host import HostState
@@ -18,7 +19,7 @@ from offload_checks.model.origins import Origins
 Role = Literal["representor", "uplink", "software", "internal", "tunnel", "stacked"]
 
 
-@dataclass(frozen=True)
+@record
 class PortCounters:
     """A port's counters since it was created, from the switch's side: rx enters the switch."""
 
@@ -38,14 +39,14 @@ class PortCounters:
     counts_flows: bool = True  # False: the driver gives tc no counters for offloaded filters
 
 
-@dataclass(frozen=True)
+@record
 class Counters:
     clock: float = 0.0  # monotonic seconds
     ports: dict[str, PortCounters] = field(default_factory=dict)
     spread: float = 0.0  # seconds from reading the first port to reading the last
 
 
-@dataclass(frozen=True)
+@record
 class Hook:
     """Where tc filters hang: a device's ingress or egress, or a block that devices share."""
 
@@ -55,7 +56,7 @@ class Hook:
     block: int | None = None
 
 
-@dataclass(frozen=True)
+@record
 class Refresh:
     """When the driver last fetched flow counters from the NIC, and the filter that showed it."""
 
@@ -66,7 +67,7 @@ class Refresh:
     packets: int = 0  # the filter's, in hardware
 
 
-@dataclass(frozen=True)
+@record
 class Reading:
     """When the counters of one hook's filters were current."""
 
@@ -75,7 +76,7 @@ class Reading:
     refresh: Refresh | None = None
 
 
-@dataclass(frozen=True)
+@record
 class Source:
     seconds: float = 0.0
     error: str | None = None
@@ -85,7 +86,7 @@ class Source:
         return self.error is None
 
 
-@dataclass(frozen=True)
+@record
 class Sample:
     host: HostState = field(default_factory=HostState)
     flows: list[Flow] = field(default_factory=list)  # tc and OVS joined, with `orphaned` set and no rates

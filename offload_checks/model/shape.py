@@ -6,24 +6,24 @@ A large host has few shapes and very many flows, so each shape is parsed and jud
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
+from light import record, regex
 from ovs_flows.datapath import Term, is_wildcard, mask, number, terms
 
 # Masks stay, and so does a multicast MAC, which tells a flood.
-_ADDRESS = re.compile(
+_ADDRESS = regex(
     r"=(?:(?<=src=)|(?<=dst=)(?<!tp_dst=)(?![0-9a-f][13579bdf](?::[0-9a-f]{2}){5})"
     r"|(?<=_id=)|(?<=ip=)|(?<=ha=)|(?<=zone=)|(?<=vid=)|(?<=pid=))[0-9a-fx:.]+"
 )
-_ID = re.compile(r"0x(?:(?<=_id\(0x)|(?<=irc\(0x)|(?<=hash\(0x)|(?<=zone\(0x)|(?<=len=4,0x))[0-9a-f]+")
-_MASKED_TAG = re.compile(r"vlan\(vid=([0-9]{1,4})/0x([0-9a-f]{1,3}),pcp=([0-7])(?:/0x([0-7]))?\)")
+_ID = regex(r"0x(?:(?<=_id\(0x)|(?<=irc\(0x)|(?<=hash\(0x)|(?<=zone\(0x)|(?<=len=4,0x))[0-9a-f]+")
+_MASKED_TAG = regex(r"vlan\(vid=([0-9]{1,4})/0x([0-9a-f]{1,3}),pcp=([0-7])(?:/0x([0-7]))?\)")
 ECHOED = "echoed"
 CT_FLAGS = {"new": 1, "est": 2, "rel": 4, "rpl": 8, "inv": 0x10, "trk": 0x20, "snat": 0x40, "dnat": 0x80}
 _BARE_ACTIONS = frozenset({"drop", "ct", "ct_clear", "pop_vlan", "pop_eth", "pop_nsh"})
 _END_A_TABLE = frozenset({"ct", "meter"})
 _SHOWN_ELSEWHERE = ("in_port", "packet_type", "eth_type")
-_ZERO = re.compile(r"[0x]*|frag=no")
+_ZERO = regex(r"[0x]*|frag=no")
 _DEEPEST = 8
 _CACHED = 1 << 14
 
@@ -104,7 +104,7 @@ def brief_match(match: str | None) -> str:
     return ",".join(filter(None, [*kept, eth_type])) or "any"
 
 
-@dataclass(frozen=True)
+@record
 class Output:
     port: str
     tunnel: dict[str, str] | None  # the header that was last set
@@ -117,7 +117,7 @@ class Output:
         return (self.tunnel or {}).get("flags", "").split("|")
 
 
-@dataclass(frozen=True)
+@record
 class Rewrite:
     header: str
     fields: dict[str, str]

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Optional
 
+from light import regex
 from offload_checks.model.flows import Flow
 
 # Packets keep their input port from stage to stage, and hand-written chains reuse numbers across ports.
 Stage = tuple[Optional[str], int]
 
-_PROTOCOL = re.compile(r"ipv[46]\([^()]*proto=([0-9]{1,3})(?:/0xff)?[,)]")
+_PROTOCOL = regex(r"ipv[46]\([^()]*proto=([0-9]{1,3})(?:/0xff)?[,)]")
 _LONGEST = 32  # stages; OVS itself gives up far sooner
 
 

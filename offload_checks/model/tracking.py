@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import re
 from functools import lru_cache
 from typing import NamedTuple
 
+from light import regex
 from offload_checks.model.flows import Flow
 from offload_checks.model.shape import ICMP, ICMPV6, Shape
 from ovs_flows.datapath import number, terms
 
-_STATE = re.compile(r"ct_state\([^()]*\)")
-_PROTOCOL = re.compile(r"ipv[46]\([^()]*proto=([0-9]{1,3})[,)]")
-_ECHO_REQUEST = re.compile(r"icmp\(type=8[,)]|icmpv6\(type=128[,)]")
+_STATE = regex(r"ct_state\([^()]*\)")
+_PROTOCOL = regex(r"ipv[46]\([^()]*proto=([0-9]{1,3})[,)]")
+_ECHO_REQUEST = regex(r"icmp\(type=8[,)]|icmpv6\(type=128[,)]")
 
 
 class Tracking(NamedTuple):

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import re
+from light import regex
 
 Version = tuple[int, int, int]
 
-_VERSION = re.compile(r"v?([0-9]{1,3})\.([0-9]{1,3})(?:\.([0-9]{1,4}))?")
+_VERSION = regex(r"v?([0-9]{1,3})\.([0-9]{1,3})(?:\.([0-9]{1,4}))?")
 
 
 def parse_version(text: str | None) -> Version | None:

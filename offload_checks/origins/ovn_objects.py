@@ -10,9 +10,10 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TypeVar
 
+from light import record, regex
 from offload_checks.model.origins import OvnObject
 from offload_checks.model.owners import OWNER_KEYS
 from offload_checks.origins import ovn_rules
@@ -49,14 +50,14 @@ _HINTED = (
     (r"ls_", SWITCH_PORT),
 )
 _PORT = r'\b{} == "((?:[^"\\]|\\.)*)"'
-_ACL_MATCH = re.compile(r"(?:reg\d+\[[\d.]+\] == \d+ && )+\((.*)\)(?: && reg\d+\[[\d.]+\] == \d+)*", re.S)
-_PROTOCOL = re.compile(r"\b(tcp|udp|sctp)6?\b")
-_BACKENDS = re.compile(r"backends=([^;)]+)")
+_ACL_MATCH = regex(r"(?:reg\d+\[[\d.]+\] == \d+ && )+\((.*)\)(?: && reg\d+\[[\d.]+\] == \d+)*", re.S)
+_PROTOCOL = regex(r"\b(tcp|udp|sctp)6?\b")
+_BACKENDS = regex(r"backends=([^;)]+)")
 _FIRST_INGRESS_TABLE, _MOST_STAGES = 8, 33  # the first is the same in every release, and the schema allows the second
-_ROUTE_PREFIX = re.compile(r"ip[46]\.(?:dst|src) == ([0-9a-f:.]+/[0-9]+)")
+_ROUTE_PREFIX = regex(r"ip[46]\.(?:dst|src) == ([0-9a-f:.]+/[0-9]+)")
 
 
-@dataclass(frozen=True)
+@record
 class _Link:
     """What the southbound database says of one rule."""
 

@@ -9,18 +9,19 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
+from light import regex
 from offload_checks.model.features import FEATURES
 from offload_checks.model.origins import RULE
 from ovs_flows.rules import Rule
 
-_LOG = re.compile(r"userdata=00\.00\.00\.07\.00\.00\.00\.00\.([0-9a-f]{2})\.[0-9a-f]{2}((?:\.[0-9a-f]{2})*)")
+_LOG = regex(r"userdata=00\.00\.00\.07\.00\.00\.00\.00\.([0-9a-f]{2})\.[0-9a-f]{2}((?:\.[0-9a-f]{2})*)")
 _VERDICT_BITS, _DROP, _REJECT = 0x3F, 1, 2
 _TOO_LARGE = "0x2/0x3"  # in reg9: the length check failed
 _FIRST_ACL_PRIORITY = 1000
 _BYPASS_PRIORITY, _SKIP_UNSNAT_PRIORITY, _COMMIT_ALL_PRIORITY = 55, 120, 10
 _DNAT_ZONE, _SNAT_ZONE = "zone=NXM_NX_REG11[", "zone=NXM_NX_REG12["
-_PLAIN_SNAT_LOOKUP = re.compile(r"ct\(table=[0-9]+,zone=NXM_NX_REG12\[0\.\.15\]\)")
-_STATELESS_NAT = re.compile(r"set_field:[^,]+->ip(?:v6)?_(?:src|dst),resubmit\(,[0-9]+\)")
+_PLAIN_SNAT_LOOKUP = regex(r"ct\(table=[0-9]+,zone=NXM_NX_REG12\[0\.\.15\]\)")
+_STATELESS_NAT = regex(r"set_field:[^,]+->ip(?:v6)?_(?:src|dst),resubmit\(,[0-9]+\)")
 # What `survey` reads. A full dump is mostly other rules, which need not be parsed.
 SURVEYED = (
     r"ct_state=[^,]*(?:nat|inv)|check_pkt_larger|userdata=00\.00\.00\.07|sample\(|set_queue:|->pkt_mark|meter:|group:"

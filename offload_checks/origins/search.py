@@ -5,9 +5,10 @@ from __future__ import annotations
 import re
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import islice
 
+from light import record
 from offload_checks.collect.sources.vswitchd import Vswitchd
 from offload_checks.model.features import Feature, controller_cookies
 from offload_checks.model.flows import Flow
@@ -20,7 +21,7 @@ _MOST_RULES = 20_000  # that are kept of one dump
 _MOST_GROUP_DUMPS = 10  # of one group each, before all are dumped at once
 
 
-@dataclass(frozen=True)
+@record
 class Lead:
     """One flow's reason to be on the CPU. Without rules, the flow has outlived them."""
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import socket
 import time
 from collections import Counter, defaultdict
@@ -11,6 +10,7 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
+from light import regex
 from offload_checks.model.census import Census, Phase, Zone, census_entry
 from offload_checks.model.host import Connections, Conntrack
 from offload_checks.model.shape import PROTOCOL_NAMES
@@ -26,10 +26,10 @@ _ORIGINAL, _STATUS, _TUPLE_PROTOCOL, _PROTOCOL_NUMBER = 1, 3, 2, 1
 _PROTOCOL_INFO, _TCP_INFO, _TCP_STATE, _ZONE = 4, 1, 1, 18
 _REPLIED, _ASSURED, _OFFERED, _HARDWARE = 1 << 1, 1 << 2, 1 << 14, 1 << 15
 _CLOSING_STATES = range(4, 9)  # FIN_WAIT to CLOSE
-_CLOSING = re.compile(r" (?:FIN_WAIT|CLOSE_WAIT|LAST_ACK|TIME_WAIT|CLOSE) ")
+_CLOSING = regex(r" (?:FIN_WAIT|CLOSE_WAIT|LAST_ACK|TIME_WAIT|CLOSE) ")
 # The original direction, without the counters that follow it where accounting is on.
-_TUPLE = re.compile(r"src=\S+ dst=\S+(?: (?:[sd]port|type|code|id|srckey|dstkey)=\S+)*")
-_ZONE_NUMBER = re.compile(r" zone(?:-orig|-reply)?=([0-9]+)")
+_TUPLE = regex(r"src=\S+ dst=\S+(?: (?:[sd]port|type|code|id|srckey|dstkey)=\S+)*")
+_ZONE_NUMBER = regex(r" zone(?:-orig|-reply)?=([0-9]+)")
 
 
 class Entry(NamedTuple):

@@ -2,13 +2,13 @@
 
 import contextlib
 import os
-import re
-import subprocess
 from collections.abc import Iterable, Iterator
 from functools import cache
 
+from light import regex
+
 _EVENTS = r"Flow (group|table) \d+ wasn't destroyed|E-Switch: Enable: mode"
-_LINE = re.compile(rf"^mlx5_core (\S+): .*?(?:{_EVENTS})")
+_LINE = regex(rf"^mlx5_core (\S+): .*?(?:{_EVENTS})")
 _RECORD_SIZE = 8192
 _JOURNAL_SECONDS = 10
 
@@ -64,6 +64,8 @@ def _records(log: int) -> Iterator[tuple[int, str]]:
 
 def _journal() -> list[str]:
     """This boot's lines that the kernel's buffer has lost. A host need not keep them."""
+    import subprocess
+
     command = ("journalctl", "--dmesg", "--boot", "--quiet", "--output=cat", f"--grep={_EVENTS}")
     with contextlib.suppress(FileNotFoundError, subprocess.TimeoutExpired):
         done = subprocess.run(command, capture_output=True, timeout=_JOURNAL_SECONDS, check=False)

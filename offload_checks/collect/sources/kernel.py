@@ -8,13 +8,13 @@ import re
 from functools import cache
 from pathlib import Path
 
+from light import regex
 from offload_checks.model.host import Cpu, Kernel
 from switchdev.drivers import all_drivers
 
-_OPTION = re.compile(r"^CONFIG_(\w+)=(\w+)$", re.M)
-_OFFLOAD_OPTION = re.compile(r"NET_(?:TC|CLS|ACT|SCH|SWITCHDEV|DEVLINK)|OPENVSWITCH|NF_FLOW|NF_CONNTRACK")
-_OUT_OF_TREE = re.compile(r"^(\S+) .* \([A-Z]*O[A-Z]*[+-]?\)$", re.M)
-_TC_MODULE = re.compile(r"^((?:act|cls)_\w+) ", re.M)
+_OFFLOAD_OPTIONS = r"(?:NET_(?:TC|CLS|ACT|SCH|SWITCHDEV|DEVLINK)|OPENVSWITCH|NF_FLOW|NF_CONNTRACK)\w*"
+_OUT_OF_TREE = regex(r"^(\S+) .* \([A-Z]*O[A-Z]*[+-]?\)$", re.M)
+_TC_MODULE = regex(r"^((?:act|cls)_\w+) ", re.M)
 
 
 def read_kernel() -> Kernel:
@@ -39,7 +39,9 @@ def _options(release: str) -> dict[str, str] | None:
             continue
         text = (gzip.decompress(data) if name.endswith(".gz") else data).decode(errors="replace")
         named = {option for each in all_drivers().values() for option in (each.offload_option, each.conntrack_option)}
-        return {key: value for key, value in _OPTION.findall(text) if key in named or _OFFLOAD_OPTION.match(key)}
+        wanted = "|".join([_OFFLOAD_OPTIONS, *filter(None, named)])
+        # With a line break in place of ^, the search skips ahead to each option, and is several times faster.
+        return dict(re.findall(rf"\nCONFIG_({wanted})=(\w+)$", f"\n{text}", re.M))
     return None
 
 

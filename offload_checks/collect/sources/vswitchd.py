@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
+from light import regex
 from offload_checks.dumps.datapath import parse_flow
 from offload_checks.model.flows import Flow
 from offload_checks.model.host import DatapathPort, Upcalls
@@ -12,10 +13,10 @@ from ovs_flows import appctl
 from ovs_flows.errors import OvsError, OvsUnavailable
 
 _DATAPATH = "system@ovs-system"
-_PORT = re.compile(r"^\s+port (\d+): (\S+)(?: \(([\w-]+))?", re.M)
-_LOAD = re.compile(r"^\s+flows\s*: \(current (\d+)\) \(avg \d+\) \(max (\d+)\) \(limit (\d+)\)", re.M)
-_TC_FLOWS = re.compile(r"^\s+offloaded flows\s*: (\d+)", re.M)
-_DUMP_DURATION = re.compile(r"^\s+dump duration\s*: (\d+)ms", re.M)
+_PORT = regex(r"^\s+port (\d+): (\S+)(?: \(([\w-]+))?", re.M)
+_LOAD = regex(r"^\s+flows\s*: \(current (\d+)\) \(avg \d+\) \(max (\d+)\) \(limit (\d+)\)", re.M)
+_TC_FLOWS = regex(r"^\s+offloaded flows\s*: (\d+)", re.M)
+_DUMP_DURATION = regex(r"^\s+dump duration\s*: (\d+)ms", re.M)
 _SECONDS_PER_FLOW = 0.002  # OVS answers only once it has formatted the whole dump
 
 
