@@ -157,7 +157,7 @@ def test_a_plain_openflow_rule_that_no_packet_hits_is_named(rig):
     rule = "priority=9,ct_state=+trk+snat,in_port=LOCAL"
     rig.host.sh(f"ovs-ofctl add-flow br-ex {rule},actions=drop; {PURGE}")
     try:
-        with rig.traffic(RATE, f"tcp@{OUTSIDE}"):
+        with changed(rig, COMMIT_ALL), rig.traffic(RATE, f"tcp@{OUTSIDE}"):
             [culprit] = blamed(rig, "openflow-rule")["culprits"]
     finally:
         rig.host.sh(f"ovs-ofctl --strict del-flows br-ex {rule}; {PURGE}")
