@@ -6,7 +6,6 @@ mid-message. `on` and `firmware` send the same messages to a local socket, and w
 
 import base64
 import contextlib
-import fcntl
 import json
 import os
 import select
@@ -18,6 +17,7 @@ import time
 from pathlib import Path
 
 ON_SOCKET = "/run/lab-agent.sock"
+LARGEST_PIPE = 1 << 20
 
 
 def spawn(target, *args):
@@ -83,7 +83,7 @@ class Agent:
             if ended in ready:
                 ready = [ended, *select.select(pipes, [], [], 0)[0]]
             for pipe in pipes.keys() & ready:
-                if data := os.read(pipe, fcntl.fcntl(pipe, fcntl.F_GETPIPE_SZ)):
+                if data := os.read(pipe, LARGEST_PIPE):
                     self.send(pipes[pipe], request, data)
                 else:
                     del pipes[pipe]
