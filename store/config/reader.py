@@ -117,6 +117,8 @@ def _value(kind: Any, value: object, where: str, problems: list[rules.Problem]) 
         return None if None in read else tuple(read)
     base, *checks = get_args(kind) if get_origin(kind) is Annotated else (kind,)
     try:
+        if isinstance(value, int) and value.bit_length() > 64:  # TOML's limit. An older msgspec fails on more.
+            raise ValueError("the number is too large.")
         # Not strict for numbers and truth values: "4" is 4.
         value = msgspec.convert(value, base, strict=base not in (int, float, bool))
         for check in checks:
