@@ -50,13 +50,18 @@ def restart_command(configured: Sequence[str]) -> Sequence[str]:
 def restart(configured: Sequence[str]) -> None:
     before, command = appctl.vswitchd_process(), restart_command(configured)
     done = _run(command)
+    with contextlib.suppress(OvsError):  # the first failure says more
+        if done.returncode and not configured and appctl.vswitchd_process() == before:
+            # Debian 11 lacks the script that its unit reloads with. The daemon's own unit keeps the tables too.
+            done = _run(command := ("systemctl", "reload", "ovs-vswitchd.service"))
     if done.returncode:
         raise OvsError(f"restarting Open vSwitch with `{shlex.join(command)}` failed: {' '.join(done.stderr.split())}")
-    # A container engine returns before the daemon listens.
+    # A container engine returns before the daemon listens, and it knows this command only once it has its database.
     deadline = time.monotonic() + START_SECONDS
     while configured and time.monotonic() < deadline:
         with contextlib.suppress(OvsError):
-            if appctl.vswitchd_process() != before and appctl.call("version"):
+            if appctl.vswitchd_process() != before:
+                appctl.call("upcall/show")
                 return
         time.sleep(0.2)
 

@@ -10,9 +10,9 @@ from tests.lab.labkit.cache import CHECKOUT
 POD = "/root/pod"
 # As its own user, with no unit and no pid file, and in namespaces where each daemon has the same pid at every start.
 CONTAINED_OVS = """#!/bin/bash -e
-[ ! -e /run/contained-ovs ] || { kill -KILL $(< /run/contained-ovs); sleep 1; }
+[ ! -e /run/contained-ovs ] || { pkill -KILL --parent $(paste -sd, /run/contained-ovs); sleep 1; }
 contain() {
-    setsid unshare --pid --mount-proc --kill-child "$@" --user ovs:ovs -vconsole:off --log-file="/srv/ovs/$1.log" \\
+    setsid unshare --pid --mount-proc --fork "$@" --user ovs:ovs -vconsole:off --log-file="/srv/ovs/$1.log" \\
         &> /dev/null < /dev/null &
     echo $! >> /run/contained-ovs
 }

@@ -129,7 +129,9 @@ def test_the_hook_leases_and_returns_a_vf_while_apparmor_confines_libvirt(host, 
 
 def test_the_rpm_does_the_same(host, offloading, tmp_path):
     host.put(build("build-rpm", tmp_path), "/root/inhw.rpm")
+    host.sh("ovs-vsctl add-br br-theirs; ovs-ofctl add-flow br-theirs cookie=0x77,udp,actions=drop")
     host.sh("virsh undefine guest; systemctl stop inhw; inhw reset --force; ip -all netns del", timeout=SLOW)
+    host.sh("ovs-ofctl dump-flows br-theirs | grep cookie=0x77; ovs-vsctl del-br br-theirs")
     host.sh("rm /etc/inhw/config.toml; dpkg -P inhw; ! ls /usr/bin/inhw", timeout=SLOW)
     assert host.sh("rpm -i --nodeps inhw.rpm 2>&1 | sed /^rpm:/d", timeout=SLOW).out.startswith("inhw: libvirt finds")
     host.sh("systemctl is-active inhw; ls /usr/lib/inhw/agent/__pycache__/cli.cpython-39.pyc; rpm -V --nodeps inhw")
@@ -155,12 +157,13 @@ def contained(host, offloading):
 def test_a_restart_of_a_contained_ovs_is_refused_until_its_command_is_configured(host, contained):
     daemon, policy = "pidof ovs-vswitchd", "ovs-vsctl --if-exists get Open_vSwitch . other_config:tc-policy"
     before = host.sh(daemon).out
-    host.write("/root/policy.toml", f'{CONFIG}[ovs]\ntc_policy = "none"\n')
+    host.write("/root/policy.toml", f'{CONFIG}[ovs]\ntc_policy = "skip_sw"\n')
     refused = host.sh("inhw apply --force --config policy.toml", check=False, timeout=SLOW)
     assert (refused.rc, "restart_command" in refused.err, host.sh(policy).out.strip()) == (1, True, ""), refused
     host.sh("""echo 'restart_command = ["/usr/local/sbin/contained-ovs"]' >> policy.toml""")
     host.sh("inhw apply --force --config policy.toml && inhw plan --exit-code --config policy.toml", timeout=SLOW)
-    assert (host.sh(daemon).out != before, host.sh(policy).out.strip()) == (True, "none")
+    assert (host.sh(daemon).out != before, host.sh(policy).out.strip()) == (True, "skip_sw")
+    host.sh("sed -i /tc_policy/d policy.toml; inhw apply --force --config policy.toml", timeout=SLOW)
     host.until(IN_HARDWARE)
 
 
