@@ -61,7 +61,7 @@ spec:
             readOnlyRootFilesystem: true
             capabilities:
               drop: [ALL]
-              add: [NET_ADMIN, DAC_OVERRIDE]
+              add: [NET_ADMIN, DAC_OVERRIDE, SYSLOG]
             seccompProfile:
               type: RuntimeDefault
             seLinuxOptions:

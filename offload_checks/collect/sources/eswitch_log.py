@@ -1,5 +1,7 @@
 """What mlx5 has logged of its eswitches' flow tables. The driver shows a leaked one nowhere else."""
 
+from __future__ import annotations
+
 import contextlib
 import os
 from collections.abc import Iterable, Iterator
@@ -9,6 +11,8 @@ from light import regex
 
 _EVENTS = r"Flow (group|table) \d+ wasn't destroyed|E-Switch: Enable: mode"
 _LINE = regex(rf"^mlx5_core (\S+): .*?(?:{_EVENTS})")
+_PREFIX = regex(r"(?m)^<\d+>(?:\[[^\]]*\])* ?")
+_READ_ALL, _BUFFER_SIZE = 3, 10
 _RECORD_SIZE = 8192
 _JOURNAL_SECONDS = 10
 
@@ -35,14 +39,17 @@ class Leaks:
 def read_leaked_tables() -> tuple[str, ...]:
     """The PCI functions that have leaked a table since their eswitch was last enabled. Raises OSError."""
     leaks, log = _opened()
-    leaks.follow(text for _, text in _records(log))
+    leaks.follow(_whole_buffer() if log is None else (text for _, text in _records(log)))
     return tuple(sorted(leaks.functions))
 
 
 @cache
-def _opened() -> tuple[Leaks, int]:
+def _opened() -> tuple[Leaks, int | None]:
     """The log stays open, so that the service reads each line once, and remembers what the kernel has dropped."""
-    leaks, log = Leaks(), os.open("/dev/kmsg", os.O_RDONLY | os.O_NONBLOCK)
+    try:
+        leaks, log = Leaks(), os.open("/dev/kmsg", os.O_RDONLY | os.O_NONBLOCK)
+    except FileNotFoundError:  # only a privileged container has the device
+        return Leaks(), None
     records = list(_records(log))
     if records and records[0][0]:
         leaks.follow(_journal())
@@ -60,6 +67,17 @@ def _records(log: int) -> Iterator[tuple[int, str]]:
         except BlockingIOError:
             return
         yield int(head.split(",")[1]), text
+
+
+def _whole_buffer() -> list[str]:
+    """Through syslog(2), which needs CAP_SYSLOG and no device."""
+    import ctypes
+
+    klogctl = ctypes.CDLL(None, use_errno=True).klogctl
+    buffer = ctypes.create_string_buffer(2 * max(klogctl(_BUFFER_SIZE, None, 0), 1))  # the prefixes add to it
+    if (length := klogctl(_READ_ALL, buffer, len(buffer))) < 0:
+        raise OSError(ctypes.get_errno(), "there is no /dev/kmsg, and no CAP_SYSLOG in its place", "the kernel's log")
+    return _PREFIX.sub("", buffer.raw[:length].decode(errors="replace")).splitlines()
 
 
 def _journal() -> list[str]:
