@@ -27,6 +27,7 @@ class Case(NamedTuple):
     words: tuple[str, ...]  # that name the object and its owner
     source: str = "a"
     through_snat: bool = False  # so the router must commit all, or its traffic has a second culprit
+    also: tuple = ()  # other settings that hold up the same packets, and that the same fix ends
 
 
 # By the setting's id, with a word after it where one setting has two cases.
@@ -119,6 +120,7 @@ CASES = {
         "lr-nat-del r1 dnat_and_snat 172.24.4.50\nremove NB_Global . options use_common_zone",
         f"tcp@{OUTSIDE}",
         ("the separate DNAT zone of NAT rule", "dnat_and_snat 172.24.4.50"),
+        also=("ovn-snat-twice",),
     ),
     "ovn-unknown-mac": Case(
         "lsp-add public port-d\nlsp-set-addresses port-d unknown",

@@ -113,7 +113,7 @@ def test_a_setting_is_named_and_its_fix_brings_the_ratio_back(rig, name):
         report = blamed(rig, setting)
         follow(rig, culprits(report)[setting]["fix"])
         recovered(rig)
-    assert list(culprits(report)) == [setting]
+    assert list(culprits(report)) == [setting, *case.also]
     assert_names(report["culprits"], case)
     assert culprits(report)[setting]["share"] == pytest.approx(1 - ratio(report), abs=0.2)
     assert not {"unknown", "ct-protocol"} & {each["id"] for each in report["causes"] if not each["expected"]}
@@ -128,7 +128,8 @@ def test_a_vip_on_the_snat_address_is_named_and_another_vip_is_offloaded(rig):
         rig.host.sh(PURGE)
         with traffic(rig, case._replace(target=f"tcp@{SPARE_VIP}")):
             recovered(rig)
-    assert list(culprits(report)) == ["ovn-lb-snat"]
+    # The flows that chose the connection's backend stay for ten seconds.
+    assert list(culprits(report)) in (["ovn-lb-snat"], ["ovn-lb-snat", "ovn-lb-hash"])
     assert_names(report["culprits"], case)
 
 
