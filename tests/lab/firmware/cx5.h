@@ -47,7 +47,8 @@ enum {
     MAX_EQS = 32,
     MAX_VXLAN_PORTS = 4,
     UAR_FIRST = 4, UAR_END = 16, /* pages of BAR 0, after the init segment and MSI-X */
-    UPLINK = 0xffff,
+    ECPF = 0xfffe, UPLINK = 0xffff, /* vport numbers */
+    HOST_SIDE = 1,                  /* the port whose functions are the host's, on an embedded card */
     MAX_FRAME = 10240,
     FCS_BYTES = 4,
     KEY_BYTES = BYTES(fte_match_param),
@@ -56,7 +57,7 @@ enum {
 typedef enum { OK, INTERNAL_ERROR, BAD_OP, BAD_PARAM, BAD_STATE, BAD_RESOURCE, BUSY, LIMIT = 8, BAD_LENGTH = 0x50 } Status;
 typedef enum { NIC_RX, NIC_TX, EGRESS_ACL, INGRESS_ACL, FDB, TABLE_TYPES } TableType;
 typedef enum { ADMIN_DOWN, ADMIN_UP, ADMIN_AUTO } AdminState;
-typedef enum { EVENT_COMPLETION, EVENT_PORT = 9, EVENT_COMMAND = 0xa, EVENT_VPORT = 0xd } Event;
+typedef enum { EVENT_COMPLETION, EVENT_PORT = 9, EVENT_COMMAND = 0xa, EVENT_VPORT = 0xd, EVENT_FUNCTIONS } Event;
 typedef enum { UNICAST, MULTICAST, BROADCAST, CASTS } Cast;
 typedef enum { PLAIN, CQ, SQ, RQ, TIR, TIS, RQT, TABLE, REFORMAT, REWRITE, GENERAL, SCHEDULER } Kind;
 
@@ -108,7 +109,7 @@ typedef struct {
 
 /* A port of the eswitch: the PF (0), a VF (1 and up) or the uplink. */
 typedef struct {
-    Port *port;
+    Port *port; /* whose eswitch it is on */
     Function *function;
     uint16_t number;
     AdminState admin;
@@ -143,6 +144,8 @@ struct Card {
     GArray *counters; /* of Traffic, by flow counter id */
     bool lag;
     uint8_t lag_context[BYTES(lagc)];
+    bool embedded; /* see device/embedded.c */
+    MemoryRegion initializing;
 };
 
 struct Function {
@@ -200,13 +203,20 @@ typedef struct {
 
 static inline Function *pf_of(const Port *port) { return port->vports[0].function; }
 static inline bool is_pf(const Function *f) { return f->vport->number == 0; }
-static inline uint16_t vhca_id(const Vport *v) { return v->port->index + PORTS * v->number; }
+static inline bool is_manager(const Vport *v) { return v == v->port->vports; }
+static inline bool is_ecpf(const Vport *v) { return is_manager(v) && v->port->card->embedded; }
+static inline uint16_t number_on_eswitch(const Vport *v) { return is_ecpf(v) ? ECPF : v->number; }
+static inline uint16_t vhca_id(const Vport *v) { return v->function->port->index + PORTS * v->number; }
 static inline void count(Traffic *traffic, size_t bytes) { traffic->packets++; traffic->bytes += bytes; }
 
 /* device/controls.c */
 void cx5_add_controls(ObjectClass *class);
 uint64_t cx5_capability(const Port *port, const char *name, uint64_t usual);
 bool cx5_told_to_fail(Port *port, const char *name);
+
+/* device/embedded.c */
+extern const Handler cx5_embedded_commands[];
+void cx5_embed(Card *card, bool embedded, Error **errp);
 
 /* commands/ */
 extern const Handler cx5_cap_commands[], cx5_function_commands[], cx5_lag_commands[], cx5_queue_commands[],

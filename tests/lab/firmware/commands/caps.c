@@ -40,6 +40,7 @@ static const Cap physical_function[] = {
     IS(max_geneve_tlv_option_data_len, 1), IS(reg_c_preserve, 0 /* 1 lets the driver offload internal ports */),
     {},
 };
+static const Cap host_function[] = { HAS(vport_group_manager), {} }; /* a PF whose eswitch an embedded CPU manages */
 #undef PAGE
 
 #define PAGE per_protocol_networking_offload_caps
@@ -155,10 +156,10 @@ static Status query(Command *c)
         }
         put(v, page, every_function);
         if (is_pf(v->function)) {
-            put(v, page, physical_function);
+            put(v, page, is_manager(v) ? physical_function : host_function);
         }
         SET(cmd_hca_cap, page, vhca_id, vhca_id(v));
-        SET(cmd_hca_cap, page, native_port_num, v->port->index + 1);
+        SET(cmd_hca_cap, page, native_port_num, v->function->port->index + 1);
         break;
     case CAP_ETHERNET:
         put(v, page, ethernet);

@@ -11,9 +11,16 @@ static Status nothing(Command *c) { return OK; }
 static Status create_plain(Command *c) { cx5_create(c, PLAIN); return OK; }
 static Status destroy_plain(Command *c) { return cx5_destroy(c, PLAIN, ID_IN(c)); }
 
+/* Function 0 is the sender itself. An embedded CPU says so with a flag, and without it means the host's PF. */
+static bool for_another(const Command *c)
+{
+    return GET(enable_hca_in, c->in, function_id) ||
+           (is_ecpf(c->function->vport) && !GET(enable_hca_in, c->in, embedded_cpu_function));
+}
+
 static Status enable_hca(Command *c)
 {
-    if (!GET(enable_hca_in, c->in, function_id)) {
+    if (!for_another(c)) {
         cx5_forget(c->function);
         c->function->enabled = true;
     }
@@ -23,7 +30,7 @@ static Status enable_hca(Command *c)
 static Status disable_hca(Command *c)
 {
     unsigned id = GET(disable_hca_in, c->in, function_id);
-    Vport *v = id && is_pf(c->function) ? cx5_vport(c->function->port, id) : c->function->vport;
+    Vport *v = for_another(c) && is_pf(c->function) ? cx5_vport(c->function->port, id) : c->function->vport;
 
     if (!v || !v->function) {
         return BAD_PARAM;

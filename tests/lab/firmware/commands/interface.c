@@ -7,7 +7,7 @@ enum { IN_SIZE = 4, IN_BLOCKS = 8, IN = 16, OUT = 32, OUT_BLOCKS = 48, OUT_SIZE 
 
 static const Handler *const sets[] = {
     cx5_table_commands, cx5_vport_commands, cx5_register_commands, cx5_queue_commands, cx5_cap_commands,
-    cx5_lag_commands, cx5_rate_commands, cx5_function_commands,
+    cx5_lag_commands, cx5_rate_commands, cx5_function_commands, cx5_embedded_commands,
 };
 
 #define EACH_HANDLER(handler) \

@@ -9,6 +9,12 @@ Vport *cx5_vport(Port *port, unsigned number)
     if (number == UPLINK) {
         return &port->uplink;
     }
+    if (port->card->embedded) {
+        if (number == ECPF) {
+            return port->card->ports[0]->vports;
+        }
+        port = port->card->ports[HOST_SIDE];
+    }
     return number <= pf_of(port)->total_vfs ? &port->vports[number] : NULL;
 }
 
@@ -31,7 +37,7 @@ void cx5_reset_vport(Vport *v)
     SET(nic_vport_context, v->nic, mtu, 1522);
     SET(nic_vport_context, v->nic, min_wqe_inline_mode, INLINE_L2); /* read only if the capabilities ask for one */
     if (v->number == 0) {
-        SET(nic_vport_context, v->nic, node_guid, v->port->card->guid + v->port->index);
+        SET(nic_vport_context, v->nic, node_guid, v->port->card->guid + v->function->port->index);
         memcpy(AT(nic_vport_context, v->nic, permanent_address) + 2, v->function->conf.macaddr.a, 6);
     }
 }
@@ -45,7 +51,7 @@ bool cx5_vport_up(const Vport *v)
 {
     const Card *card = v->port->card;
 
-    if (v->number == 0 || v->number == UPLINK) {
+    if (is_manager(v) || v->number == UPLINK) {
         return cx5_cable_up(v->port);
     }
     if (v->admin != ADMIN_AUTO) {
@@ -157,7 +163,7 @@ static Status modify_nic_context(Command *c)
 #undef SELECTED
     if (news && GET(nic_vport_context, v->nic, arm_change_event)) {
         SET(nic_vport_context, v->nic, arm_change_event, 0);
-        cx5_event(pf_of(v->port), EVENT_VPORT, 0, 0, v->number);
+        cx5_event(pf_of(v->port), EVENT_VPORT, 0, 0, number_on_eswitch(v));
     }
     return OK;
 }

@@ -24,13 +24,13 @@ bool cx5_over_vport_rate(Vport *from, const Packet *p)
     return from->max_mbps && !take(&from->bytes, from->max_mbps * 1e6 / 8, p->size);
 }
 
-/* Only what bypasses the CPU counts: vport 0 is at one end of every packet on the slow path. */
+/* Only what bypasses the CPU counts: the eswitch's manager is at one end of every packet on the slow path. */
 bool cx5_over_card_rate(const Vport *to, const Packet *p)
 {
     Port *port = p->source->port;
     uint64_t pps = port->controls.rate_limit_pps;
 
-    return pps && to->number && p->source->number && !take(&port->forwarded, pps, 1);
+    return pps && !is_manager(to) && !is_manager(p->source) && !take(&port->forwarded, pps, 1);
 }
 
 /* An overloaded CPU leaves the PF's receive queues, which are also the representors', without buffers. */
@@ -38,7 +38,7 @@ bool cx5_slow_path_drops(const Function *to)
 {
     Port *port = to->port;
 
-    if (!is_pf(to)) {
+    if (!is_manager(to->vport)) {
         return false;
     }
     port->slow_path_credit += port->controls.slow_path_keep_percent;

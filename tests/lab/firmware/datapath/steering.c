@@ -228,6 +228,9 @@ void cx5_from_wire(Port *port, const uint8_t *frame, size_t size)
 {
     Packet p;
 
+    if (port->card->embedded && port->index == HOST_SIDE) {
+        return;
+    }
     memset(&p, 0, offsetof(Packet, data));
     p.source = &port->uplink;
     p.size = size;

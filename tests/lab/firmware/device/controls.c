@@ -116,6 +116,15 @@ static void set_trace(Object *pf, const char *text, Error **errp)
     }
 }
 
+static void set_embedded(Object *pf, const char *text, Error **errp)
+{
+    uint64_t on;
+
+    if (parse_number(text, 0, 1, &on, errp)) {
+        cx5_embed(((Function *)pf)->port->card, on, errp);
+    }
+}
+
 void cx5_add_controls(ObjectClass *class)
 {
     object_class_property_add_str(class, "without", NULL, set_without);
@@ -124,4 +133,5 @@ void cx5_add_controls(ObjectClass *class)
     object_class_property_add_str(class, "rate_limit_pps", NULL, set_rate_limit);
     object_class_property_add_str(class, "slow_path_keep_percent", NULL, set_slow_path);
     object_class_property_add_str(class, "trace", NULL, set_trace);
+    object_class_property_add_str(class, "embedded", NULL, set_embedded);
 }
