@@ -44,7 +44,7 @@ test-lab test-rest: .venv/installed
 
 # Each exits 1 when it misses a target. docs/performance.md has the method.
 bench: .venv/installed
-	status=0; $(BIN)/python tests/bench/explain || status=1; $(SUDO) tests/bench/scan || status=1; \
+	status=0; $(BIN)/python tests/bench/explain || status=1; $(SUDO) $(BIN)/python tests/bench/scan || status=1; \
 	$(SUDO) $(BIN)/python tests/bench/ovn || status=1; exit $$status
 
 # Each writes into dist/. ARCH=arm64 builds for that architecture.

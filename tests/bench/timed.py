@@ -1,45 +1,72 @@
-"""In the guest: `timed.py RUNS COMMAND...` prints its median seconds and peak memory. `floor` is a command too."""
+"""In the guest: `timed.py RUNS COMMAND...` runs these commands in turn, RUNS times over, and prints each one's figures.
+
+They are its median seconds, its peak memory, and the median CPU seconds that ovs-vswitchd used meanwhile.
+`terse`, `full` and `datapath` are commands too: each reads that dump of the kernel's and discards it.
+"""
 
 import json
 import os
+import shlex
 import socket
 import statistics
 import struct
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 from offload_checks.tc.dump import read_qdiscs
 from offload_checks.tc.hooks import address, find_hooks
 from switchdev import netlink
 
-OUTPUT = "/tmp/timed.out"
 DONE = struct.pack("=IH", 20, 3)
+TERSE = netlink.attribute(15, struct.pack("=II", 1, 1))
 
 
-def floor():
-    """Read every hook's terse dump, and discard it."""
-    hooks, buffer = find_hooks(*read_qdiscs(), ()), bytearray(1 << 17)
+def requests(dump):
+    if dump == "datapath":
+        request = struct.pack("=BB2xi", 3, 1, socket.if_nametoindex("ovs-system"))
+        return [(netlink.GENERIC, netlink.family_id("ovs_flow"), request)]
+    return [(netlink.ROUTE, 46, address(hook) + TERSE * (dump == "terse")) for hook in find_hooks(*read_qdiscs(), ())]
+
+
+def bare(dump):
+    wanted, buffer = requests(dump), bytearray(1 << 17)
     start = time.monotonic()
-    for hook in hooks:
-        request = address(hook) + netlink.attribute(15, struct.pack("=II", 1, 1))
-        with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, netlink.ROUTE) as channel:
-            channel.send(netlink.HEADER.pack(16 + len(request), 46, 0x301, 1, 0) + request)
+    for protocol, kind, request in wanted:
+        with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, protocol) as channel:
+            channel.send(netlink.HEADER.pack(16 + len(request), kind, 0x301, 1, 0) + request)
             while not buffer.startswith(DONE, channel.recv_into(buffer) - 20):
                 pass
     return time.monotonic() - start, 0
 
 
-def command(argv):
-    with open(OUTPUT if argv[0] == "inhw" else os.devnull, "wb") as output:
+def command(argv, position):
+    """inhw's report is kept, under the position of its command."""
+    with open(f"/tmp/timed.{position}" if "inhw" in argv else os.devnull, "wb") as output:
         start = time.monotonic()
         _, status, usage = os.wait4(subprocess.Popen(argv, stdout=output).pid, 0)
-    if os.waitstatus_to_exitcode(status) not in ((0, 1) if argv[0] == "inhw" else (0,)):
+    if os.waitstatus_to_exitcode(status) not in ((0, 1) if "inhw" in argv else (0,)):
         sys.exit(f"{' '.join(argv)} failed")
-    return time.monotonic() - start, usage.ru_maxrss * 1024
+    return time.monotonic() - start, usage.ru_maxrss * 1024 / 1e6
+
+
+def vswitchd_seconds():
+    pid = int(Path("/run/openvswitch/ovs-vswitchd.pid").read_text())
+    return sum(map(int, Path(f"/proc/{pid}/stat").read_text().split()[13:15])) / os.sysconf("SC_CLK_TCK")
+
+
+def run(position, text):
+    before = vswitchd_seconds()
+    figures = bare(text) if text in ("terse", "full", "datapath") else command(shlex.split(text), position)
+    return *figures, vswitchd_seconds() - before
+
+
+def summary(runs):
+    seconds, peaks, vswitchd = zip(*runs, strict=True)
+    return {"seconds": statistics.median(seconds), "megabytes": max(peaks), "vswitchd": statistics.median(vswitchd)}
 
 
 if __name__ == "__main__":
-    runs = [floor() if sys.argv[2:] == ["floor"] else command(sys.argv[2:]) for _ in range(int(sys.argv[1]))]
-    seconds, peaks = zip(*runs, strict=True)
-    print(json.dumps({"seconds": statistics.median(seconds), "megabytes": max(peaks) / 1e6}))
+    turns = [[run(*each) for each in enumerate(sys.argv[2:])] for _ in range(int(sys.argv[1]))]
+    print(json.dumps([summary(runs) for runs in zip(*turns, strict=True)]))
