@@ -218,9 +218,12 @@ def test_bench_says_when_the_generator_was_the_limit(hosts):
 
 
 def test_a_missing_feature_fails_its_own_row_with_its_cause(labs):
-    """The driver reads capabilities as it starts, so this has hosts of its own. Its conntrack needs VLAN actions."""
+    """The driver reads capabilities as it starts, so this has hosts of its own.
+
+    VLAN actions can't be withheld alone: without them, this driver takes no rule at all.
+    """
     lacks = {
-        "hv1": {"without": "push_vlan:pop_vlan", "capabilities": "max_modify_header_actions=4"},
+        "hv1": {"without": "fdb_modify_header_fwd_to_table", "capabilities": "max_modify_header_actions=4"},
         "hv2": {"without": "nvgre_encap_decap"},
     }
 
@@ -233,7 +236,7 @@ def test_a_missing_feature_fails_its_own_row_with_its_cause(labs):
     with labs.start(hosts=2, kernel="lean", ovs="4.0") as hosts:
         results = on_both(hosts, selftest)
     wanted = (
-        {"vlan": "vlan-action", "routing": "nic-rewrite", "conntrack": "ct-unavailable", "nat": "ct-unavailable"},
+        {"routing": "nic-rewrite", "conntrack": "ct-unavailable", "nat": "ct-unavailable"},
         {"gre": "tunnel-type"},
     )
     for result, causes in zip(results, wanted, strict=True):
