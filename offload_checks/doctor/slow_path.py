@@ -44,7 +44,8 @@ def broken_slow_path(facts: Facts) -> Problems:
 
 def _lost(facts: Facts, ports: dict[str, PortCounters], before: Sample) -> list[str]:
     """The representors whose packets went nowhere. An uplink also counts what is not meant for the eswitch."""
-    forwarded = any(port.tx_packets > (port.cpu_tx_packets or 0) for port in ports.values())
+    # What matches no rule may leave by the uplink, so only a delivery to a VF shows that something forwards.
+    forwarded = any(port.tx_packets > (port.cpu_tx_packets or 0) for port in ports.values() if port.role != "uplink")
     if forwarded or "tc" in before.host.failures | facts.host.failures:
         return []
     up = {link.name for link in facts.inventory.links if link.up}
