@@ -166,6 +166,9 @@ def tunnel_devices(subject: Subject) -> Iterator[Clue]:
     for port in (subject.source, *(port for _, port in subject.targets)):
         if port.tunnel in _SOFTWARE_TUNNELS:
             yield Clue("tunnel-type", f"{port.name} is a tunnel of type {port.tunnel}")
+        elif port.tunnel == "gre" and port is subject.source:
+            evidence = f"{port.name} is GRE, which a firmware may not decapsulate; the driver then says nothing"
+            yield Clue("tunnel-type", evidence, "likely", rare=True)
         elif port.tunnel == "genev" and port is subject.source and port.udp_port not in (None, _GENEVE_PORT):
             yield Clue("tunnel-port-unregistered", f"Geneve on UDP port {port.udp_port}", "likely")
         elif port.tunnel == "vxlan" and table is not None and port.udp_port not in (None, *(row.port for row in table)):

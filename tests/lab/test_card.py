@@ -277,7 +277,6 @@ SET_TWO = "action pedit ex munge ip src set 192.0.2.9 munge ip dst set 192.0.2.1
 
 # For a capability, a rule that needs it, and what the driver says without it.
 WITHHELD = {
-    "nvgre_encap_decap": (encap("nocsum", "gt"), "Unsupported tunnel"),
     "push_vlan_2": (
         f"flower action vlan push id 5 action vlan push id 6 {OUT}",
         "firmware vlan actions is not supported",
@@ -325,6 +324,12 @@ class TestOtherCards:
         # Without ignore_flow_level it has few priorities, and tc's default is not one of them.
         said = {name: offer(devices, "pf0vf0", f"pref 1 {rule}") for name, (rule, _) in WITHHELD.items()}
         assert said == {name: (False, message) for name, (_, message) in WITHHELD.items()}
+
+    def test_a_card_without_gre_refuses_to_decapsulate_and_says_nothing(self, devices):
+        rule = f"{DECAP} action tunnel_key unset {OUT}"
+        for controls, taken in (({}, True), ({"without": "nvgre_encap_decap"}, False)):
+            start_afresh(devices, **controls).sh(f"tc qdisc del dev gt ingress || true\n{listen('gt')}")
+            assert offer(devices, "gt", rule) == (taken, "")
 
     def test_a_card_that_needs_an_inline_mode(self, devices):
         start_afresh(devices, capabilities="wqe_inline_mode=1")

@@ -244,4 +244,6 @@ def test_a_missing_feature_fails_its_own_row_with_its_cause(labs):
         assert {name: row["cause"]["id"] for name, row in rows(result).items() if row["cause"]} == causes
         for name, row in rows(result).items():
             assert row["result"] == ("fail" if name in causes else "pass")
-            assert (row["packets"]["delivered"], row["packets"]["software"]) == (100, 100 * (name in causes))
+            # The driver checks for GRE only where it decapsulates.
+            in_software = 0 if name not in causes else 50 if name == "gre" else 100
+            assert (row["packets"]["delivered"], row["packets"]["software"]) == (100, in_software)
