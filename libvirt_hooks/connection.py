@@ -8,8 +8,9 @@ import json
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
+from xml.etree import ElementTree
 
-from libvirt_hooks.domain import NAMESPACE, parse
+from libvirt_hooks.domain import NAMESPACE, network_bridge, parse
 from libvirt_hooks.editing import PREFIX
 from libvirt_hooks.errors import LibvirtUnavailable, NoSuchDomain, VmError
 from libvirt_hooks.interfaces import Domain, Job
@@ -17,17 +18,17 @@ from libvirt_hooks.interfaces import Domain, Job
 LOCAL = "qemu:///system"
 WAKING_EVENTS = ("LIFECYCLE", "DEVICE_ADDED", "DEVICE_REMOVED", "METADATA_CHANGE", "TUNABLE")
 # libvirt has no events of its own for these. Listening to them does not taint a domain.
-QEMU_EVENTS = "^(FAILOVER_NEGOTIATED|UNPLUG_PRIMARY|RESET)$"
+QEMU_EVENTS = "^(FAILOVER_NEGOTIATED|UNPLUG_PRIMARY|RESET|RESUME)$"
 KEEPALIVE = (5, 12)  # seconds, count
+ALL_CELLS = -1
 
 
-class Failover(NamedTuple):
-    """The guest accepted failover on a standby or, with none named, was reset."""
-
+class QemuEvent(NamedTuple):
+    kind: str
     uuid: str
     name: str
     run: int
-    standby: str | None
+    device: str | None  # its alias
 
 
 @functools.cache
@@ -92,6 +93,26 @@ class Connection(contextlib.AbstractContextManager["Connection"]):
                     return str(domain.UUIDString())
         raise NoSuchDomain(f"libvirt has no domain named {name}. See: virsh list --all")
 
+    def stopped_names(self) -> list[str]:
+        with self.explained("listing the domains"):
+            return sorted(each.name() for each in self.raw.listAllDomains(self.api.VIR_CONNECT_LIST_DOMAINS_INACTIVE))
+
+    def host_uuid(self) -> str | None:
+        with self.explained("reading the host's capabilities"):
+            return ElementTree.fromstring(self.raw.getCapabilities()).findtext("host/uuid")
+
+    def free_memory_kib(self, huge_page_kib: int) -> int:
+        """In huge pages of that size or, for 0, in ordinary memory. The page cache counts as free."""
+        with self.explained("reading the free memory"):
+            if not huge_page_kib:
+                memory = self.raw.getMemoryStats(ALL_CELLS)
+                return sum(memory.get(part, 0) for part in ("free", "buffers", "cached"))
+            cells = ElementTree.fromstring(self.raw.getCapabilities()).iterfind("host/topology/cells/cell")
+            size = f"pages[@size='{huge_page_kib}']"
+            numbers = [int(cell.get("id", 0)) for cell in cells if cell.find(size) is not None]
+            pages = (self.raw.getFreePages([huge_page_kib], number, 1)[number][huge_page_kib] for number in numbers)
+            return huge_page_kib * int(sum(pages))
+
     def uuids(self) -> list[str]:
         with self.explained("listing the domains"):
             return [domain.UUIDString() for domain in self.raw.listAllDomains()]
@@ -112,33 +133,39 @@ class Connection(contextlib.AbstractContextManager["Connection"]):
             domain.setMetadata(element, xml, xml and PREFIX, NAMESPACE, live)
 
     def domain(self, uuid: str) -> Domain | None:
-        """None unless it is active."""
+        """None unless it is active. It waits for the domain's QEMU."""
         with contextlib.suppress(NoSuchDomain), self._domain(uuid, "reading the domain") as domain:
-            return self._read(domain)
-        return None
-
-    def domains(self) -> dict[str, Domain]:
-        with self.explained("reading the domains"):
-            found = map(self._read, self.raw.listAllDomains(self.api.VIR_CONNECT_LIST_DOMAINS_ACTIVE))
-            return {domain.definition.uuid: domain for domain in found if domain}
-
-    def _read(self, domain: Any) -> Domain | None:
-        try:
             if domain.ID() < 0:
                 return None
-            definition = parse(domain.XMLDesc())
-            if not (definition.enabled or definition.vfs):
-                return Domain(definition, domain.ID())
             # Asking for the job waits for any attach that a killed service left under way, so the XML comes after.
             job = self._job(domain)
             state = domain.state()[0]
-            if state == self.api.VIR_DOMAIN_SHUTOFF:
-                return None
-            return Domain(parse(domain.XMLDesc()), domain.ID(), state == self.api.VIR_DOMAIN_RUNNING, job)
-        except self.api.libvirtError as error:
-            if error.get_error_code() == self.api.VIR_ERR_NO_DOMAIN:
-                return None
-            raise
+            if state != self.api.VIR_DOMAIN_SHUTOFF:
+                return Domain(parse(domain.XMLDesc()), domain.ID(), state == self.api.VIR_DOMAIN_RUNNING, job)
+        return None
+
+    def outline(self, uuid: str) -> Domain | None:
+        """What libvirt knows of an active domain without asking its QEMU."""
+        with contextlib.suppress(NoSuchDomain), self._domain(uuid, "reading the domain") as domain:
+            if domain.ID() >= 0:
+                return Domain(parse(domain.XMLDesc()), domain.ID(), job=Job(), answering=False)
+        return None
+
+    def outlines(self) -> dict[str, Domain]:
+        return {uuid: domain for uuid in sorted(self.active_uuids()) if (domain := self.outline(uuid))}
+
+    def active_uuids(self) -> frozenset[str]:
+        with self.explained("listing the domains"):
+            active = self.raw.listAllDomains(self.api.VIR_CONNECT_LIST_DOMAINS_ACTIVE)
+        return frozenset(domain.UUIDString() for domain in active)
+
+    def silent_seconds(self, uuid: str) -> float:
+        """For how long the domain's QEMU has owed libvirt an answer."""
+        try:
+            state, _, milliseconds = self.raw.lookupByUUIDString(uuid).controlInfo()
+        except self.api.libvirtError:  # it has stopped
+            return 0
+        return milliseconds / 1000 if state == self.api.VIR_DOMAIN_CONTROL_OCCUPIED else 0
 
     def _job(self, domain: Any) -> Job | None:
         # libvirt logs an error each time that it is asked about an arriving domain's job.
@@ -170,6 +197,12 @@ class Connection(contextlib.AbstractContextManager["Connection"]):
         with self._domain(uuid, "reading the job") as domain:
             return self._job(domain)
 
+    def last_pause_seconds(self, uuid: str) -> float | None:
+        """Of the migration that brought the domain here. libvirt takes its start and end from the two hosts' clocks."""
+        with self._domain(uuid, "reading the last job") as domain:
+            stats = domain.jobStats(self.api.VIR_DOMAIN_JOB_STATS_COMPLETED)
+        return stats["downtime"] / 1000 if "downtime" in stats else None
+
     def attach(self, domain: str, device: str) -> None:
         with self._domain(domain, "plugging the VF") as found:
             found.attachDeviceFlags(device, self.api.VIR_DOMAIN_AFFECT_LIVE)
@@ -195,23 +228,25 @@ class Connection(contextlib.AbstractContextManager["Connection"]):
                 sum(getattr(self.api, f"VIR_MIGRATE_{name}") for name in flags),
             )
 
-    def accepted_failover(self, uuid: str, standby: str) -> bool:
-        """For an event that nobody was there to hear. libvirt marks the domain as tainted by a monitor command."""
+    def accepted_failover(self, uuid: str, standby: str) -> bool | None:
+        """For an event that nobody was there to hear. None if QEMU can't say, as before 7.2.
+
+        libvirt marks the domain as tainted by a monitor command.
+        """
         query = {
             "execute": "x-query-virtio-status",
             "arguments": {"path": f"/machine/peripheral/{standby}/virtio-backend"},
         }
         with self._domain(uuid, "asking QEMU about failover") as domain:
             status = json.loads(self._qemu.qemuMonitorCommand(domain, json.dumps(query), 0)).get("return", {})
-        return "VIRTIO_NET_F_STANDBY" in str(status.get("guest-features"))
+        return "VIRTIO_NET_F_STANDBY" in str(status["guest-features"]) if "guest-features" in status else None
 
-    def subscribe(self, tell: Callable[[Failover | None], None]) -> None:
+    def subscribe(self, tell: Callable[[QemuEvent | None], None]) -> None:
         """`tell` is called on libvirt's thread, with None for any other news."""
 
         def on_qemu_event(_: Any, domain: Any, event: str, _s: int, _us: int, details: str | None, _o: Any) -> None:
-            standby = json.loads(details or "{}").get("device-id") if event == "FAILOVER_NEGOTIATED" else None
-            known = standby or event == "RESET"
-            tell(Failover(domain.UUIDString(), domain.name(), domain.ID(), standby) if known else None)
+            device = json.loads(details or "{}").get("device-id")
+            tell(QemuEvent(event, domain.UUIDString(), domain.name(), domain.ID(), device))
 
         with self.explained("subscribing to events"):
             for name in WAKING_EVENTS:
@@ -225,6 +260,13 @@ class Connection(contextlib.AbstractContextManager["Connection"]):
     def network_xml(self, name: str) -> str | None:
         with self.explained("reading the networks"):
             return next((str(each.XMLDesc()) for each in self.raw.listAllNetworks() if each.name() == name), None)
+
+    def networks(self) -> dict[str, str | None]:
+        """The active ones, each with its bridge."""
+        with contextlib.suppress(self.api.libvirtError):  # it may run without its network driver
+            active = self.raw.listAllNetworks(self.api.VIR_CONNECT_LIST_NETWORKS_ACTIVE)
+            return {network.name(): network_bridge(network.XMLDesc()) for network in active}
+        return {}
 
     def define_network(self, xml: str) -> None:
         with self.explained("defining a network"):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from xml.dom import minidom
 from xml.dom.minidom import Element
 
@@ -31,6 +31,21 @@ def enable(xml: str, macs: Sequence[str], teaming: Teaming) -> str:
     pairs = _append(metadata, f"{PREFIX}:pairs", **{f"xmlns:{PREFIX}": NAMESPACE}, version=VERSION, teaming=teaming)
     for mac in macs:
         _append(pairs, f"{PREFIX}:nic", mac=mac, standby="added" if mac in made else "found")
+    return root.toxml()
+
+
+def without_own_primaries(xml: str, macs: Collection[str]) -> str:
+    """Take the VFs out of these hand-teamed NICs, so that the pool's can take their place.
+
+    The kernel's manual keeps the standby's link down until a migration. A pair needs it up at all times.
+    """
+    root = _root(xml)
+    (devices,) = _children(root, "devices")
+    standbys = {_alias(interface): interface for mac, interface in _interfaces(root).items() if mac in macs}
+    for device in (*_children(devices, "interface"), *_children(devices, "hostdev")):
+        if standby := _standby_of(device) and standbys.get(_standby_of(device)):
+            devices.removeChild(device)
+            _remove(standby, "link")
     return root.toxml()
 
 
@@ -67,7 +82,8 @@ def metadata(macs: Sequence[str], teaming: Teaming) -> str:
 
 def hostdev(vf: str, mac: str, standby: str | None) -> str:
     """With a standby's alias, QEMU unplugs the VF by itself when a migration starts."""
-    device = _root("<hostdev mode='subsystem' type='pci' managed='yes'/>")
+    # libvirt would bind a managed VF to a driver of its own choice, and give it to the host's driver at the unplug.
+    device = _root("<hostdev mode='subsystem' type='pci' managed='no'/>")
     _append(_append(device, "source"), "address", **_address(vf))
     _append(device, "alias", name=vf_alias(mac))
     if standby:
@@ -81,6 +97,7 @@ def with_vfs(xml: str | bytes, vfs: Mapping[str, str]) -> str:
     for devices in _children(root, "devices"):
         for device in _children(devices, "hostdev"):
             if mac := mac_of_alias(_alias(device)):
+                device.setAttribute("managed", "no")
                 (source,) = _children(device, "source")
                 _remove(source, "address")
                 _append(source, "address", **_address(vfs[mac]))
@@ -103,7 +120,12 @@ def _interfaces(root: Element) -> dict[str, Element]:
         for devices in _children(root, "devices")
         for interface in _children(devices, "interface")
         for mac in _children(interface, "mac")
+        if not _standby_of(interface)
     }
+
+
+def _standby_of(device: Element) -> str:
+    return next((teaming.getAttribute("persistent") for teaming in _children(device, "teaming")), "")
 
 
 def _alias(device: Element) -> str:

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+from pathlib import Path
 
 from libvirt_hooks import vfs
+from libvirt_hooks.domain import MBIT, network_bridge
 from libvirt_hooks.interfaces import HostView, PoolVf, Tap
+from libvirt_hooks.replay import Replay
 from libvirt_hooks.states import VfState
-from ovs_flows import appctl, frames, openflow, pair_ports, steering
+from ovs_flows import appctl, frames, openflow, pair_ports, service, steering
 from ovs_flows.database import transact
 from ovs_flows.errors import OvsError
 from ovs_flows.pair_ports import BACK, FRONT, REPRESENTOR, PairPort, Ports, read_ports
@@ -21,6 +25,8 @@ from switchdev import inventory, links, sysfs, usage
 IFACE_ID, KEPT_IFACE_ID, VM_NAME, TAP_KEY = "iface-id", "inhw-iface-id", "vm-name", "inhw-tap"
 POOL_SECONDS = 10.0
 VSWITCHD_SECONDS = 20
+# A hook must not call libvirt, which keeps a status file here for each active network.
+NETWORK_STATUS = Path("/run/libvirt/network")
 
 
 class LinuxHost:
@@ -30,6 +36,9 @@ class LinuxHost:
         self._pool_read: tuple[Config | None, float] = (None, 0)
         self._others: frozenset[str] = frozenset()
         self._in_use: Collection[str] = ()
+        # As last observed, for what can't wait for a look. None is on OVN's bridge.
+        self._steerable: dict[tuple[str, str], PairPort] = {}
+        self._replays: dict[str, Replay] = {}
 
     def observe(self, leases: Collection[Lease], pairs: Collection[tuple[str, str]]) -> HostView:
         ports = read_ports()
@@ -37,12 +46,10 @@ class LinuxHost:
         taps = {pair: ports.taps[pair] for pair in pairs if pair in ports.taps}
         bridges = {tap.bridge for tap in taps.values()} - {ports.ovn_bridge, *ports.unfit}
         rules = {bridge: _rules(bridge) for bridge in bridges}
+        self._steerable = {pair: tap for pair, tap in taps.items() if tap.bridge in bridges}
         return HostView(
             vf_states={lease.vf: _vf_state(ports, lease, rules) for lease in leases},
-            taps={
-                pair: Tap(tap.name, tap.bridge, refusal(ports, tap, rules.get(tap.bridge, ())), tap.ids.get(VM_NAME))
-                for pair, tap in taps.items()
-            },
+            taps={pair: _tap_view(ports, tap, rules.get(tap.bridge, ())) for pair, tap in taps.items()},
             strays=tuple(ports.leased.keys() - {lease.vf for lease in leases}),
             bridges=ports.bridges,
         )
@@ -69,11 +76,22 @@ class LinuxHost:
     def is_held(self, vf: str) -> bool:
         return usage.is_held(vf)
 
+    def network_bridge(self, network: str) -> str | None:
+        with suppress(OSError):
+            return network_bridge((NETWORK_STATUS / f"{network}.xml").read_bytes())
+        return None
+
+    def bind(self, vf: str) -> None:
+        vfs.bind(vf)
+
+    def limit(self, lease: Lease) -> None:
+        vfs.limit(inventory.observe(), lease.vf, lease.max_rate)
+
     def connect(self, lease: Lease) -> None:
         ports = read_ports()
         tap = _tap(ports, lease)
         mtu = sysfs.read_number(sysfs.net_device(tap.name) / "mtu")
-        representor = vfs.prepare(inventory.observe(), lease.vf, lease.mac, mtu)
+        representor = vfs.prepare(inventory.observe(), lease.vf, lease.mac, mtu, lease.max_rate)
         own, roles = ports.leased.get(lease.vf, {}), _roles(ports, tap)
         fitting = own.keys() == set(roles) and own[REPRESENTOR].name == representor and _serve(own, tap)
         if own and not fitting:
@@ -105,9 +123,18 @@ class LinuxHost:
         openflow.commit(tap.bridge, [*delivery, *steering.admission_rules(layout)])
 
     def wait_for_datapath(self) -> None:
-        # The first round may have begun before the rules changed.
-        for _ in range(2):
-            appctl.call("revalidator/wait")
+        service.wait_for_revalidation()
+
+    def replay_after_unplug(self, lease: Lease) -> None:
+        tap, earlier = self._steerable.get((lease.domain, lease.mac)), self._replays.get(lease.vf)
+        if tap and vfs.is_driven(lease.vf) and not (earlier and earlier.is_waiting()):
+            self._replays[lease.vf] = Replay(tap.name, lambda: vfs.is_driven(lease.vf), f"{lease.name} ({lease.mac})")
+
+    def announce_domain(self, domain: str) -> None:
+        """Tell the network that the domain is here, whether or not it has leases."""
+        for (uuid, mac), tap in self._steerable.items():
+            if uuid == domain and tap.ofport:
+                openflow.commit(tap.bridge, [steering.packet_from(frames.announcement(mac), tap.ofport)])
 
     def announce(self, lease: Lease) -> None:
         _send(lease, frames.announcement(lease.mac), BACK)
@@ -149,13 +176,19 @@ def refusal(ports: Ports, tap: PairPort, rules: Sequence[Rule]) -> str | None:
     """Why a VF can't be held to what the bridge asks of this tap."""
     if why := ports.unfit.get(tap.bridge):
         return f"bridge {tap.bridge} can't be steered on: {why}"
-    if tap.limited:
-        return f"a VF would bypass the rate limit on {tap.name}"
+    if tap.has_qos:
+        return f"a VF would bypass the QoS on {tap.name}"
+    if 0 < tap.policing_kbits < MBIT:
+        return f"the rate limit on {tap.name} is below 1 Mbit/s, the lowest rate of a VF"
     if tap.policy.get("vlan_mode") == "dot1q-tunnel":
         return f"{tap.name} is a dot1q-tunnel port"
     if tap.ofport and any(not rule.ours and tap.ofport in (rule.in_port, *rule.outputs) for rule in rules):
         return f"a VF would bypass the OpenFlow rules that name {tap.name}"
     return None
+
+
+def _tap_view(ports: Ports, tap: PairPort, rules: Sequence[Rule]) -> Tap:
+    return Tap(tap.name, tap.bridge, refusal(ports, tap, rules), tap.ids.get(VM_NAME), tap.policing_kbits)
 
 
 def _rules(bridge: str) -> list[Rule]:

@@ -25,6 +25,7 @@ class Tap:
     bridge: str
     refusal: str | None = None
     vm_name: str | None = None
+    policing_kbits: int = 0
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,7 @@ class Domain:
     run: int
     running: bool = True
     job: Job | None = None
+    answering: bool = True  # if not, only its definition is known, and a hotplug may be under way
 
 
 class Host(Protocol):
@@ -62,9 +64,13 @@ class Host(Protocol):
         """The pool's VFs that have a representor, and that nobody uses."""
 
     def is_held(self, vf: str) -> bool: ...
+    def network_bridge(self, network: str) -> str | None: ...
+    def bind(self, vf: str) -> None: ...
     def connect(self, lease: Lease) -> None: ...
+    def limit(self, lease: Lease) -> None: ...
     def steer(self, lease: Lease, state: Steering) -> None: ...
     def wait_for_datapath(self) -> None: ...
+    def replay_after_unplug(self, lease: Lease) -> None: ...
     def announce(self, lease: Lease) -> None: ...
     def probe(self, lease: Lease) -> None: ...
     def name_tap(self, domain: str, mac: str, name: str) -> None: ...
@@ -88,5 +94,6 @@ def free_vfs(pool: Iterable[PoolVf], ledger: Ledger, taken: Collection[str] = ()
 
 
 def choose(free: Iterable[PoolVf], bridge: str | None) -> PoolVf | None:
-    fitting = (vf for vf in free if bridge is None or not vf.bridges or bridge in vf.bridges)
+    """Where the bridge is not known, only a VF that serves any will do."""
+    fitting = (vf for vf in free if not vf.bridges or bridge in vf.bridges)
     return min(fitting, key=lambda vf: bridge not in vf.bridges, default=None)

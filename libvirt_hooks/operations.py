@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 from libvirt_hooks import editing
-from libvirt_hooks.domain import Definition, parse
+from libvirt_hooks.domain import Definition, parse, vf_rate
 from libvirt_hooks.errors import VmError
 from libvirt_hooks.host import LinuxHost
 from libvirt_hooks.interfaces import Host, choose, free_vfs
@@ -34,7 +34,7 @@ def run(operation: str, extra: str, xml: bytes) -> int:
             start(host, definition, time.monotonic())
         elif operation == "release":
             stop(host, definition, extra, time.monotonic())
-        elif (vfs := arrive(host, definition, time.monotonic())) != definition.vfs:
+        elif vfs := arrive(host, definition, time.monotonic()):
             sys.stdout.buffer.write(editing.with_vfs(xml, vfs).encode())
     except FAILURES as error:
         print(f"inhw: {error}", file=sys.stderr)
@@ -45,6 +45,7 @@ def run(operation: str, extra: str, xml: bytes) -> int:
 
 def arrive(host: Host, definition: Definition, now: float) -> dict[str, str]:
     """Reserve VFs for a migration or a restore. Return, by MAC, those that the domain's hostdevs must name."""
+    definition = definition.on_host(host.network_bridge)
     with leases.locked(CHANGE_WAIT) as file:
         ledger, pool, vfs = file.ledger, host.pool(), {}
         for mac in dict.fromkeys((*definition.vfs, *definition.enabled)):
@@ -62,6 +63,9 @@ def arrive(host: Host, definition: Definition, now: float) -> dict[str, str]:
                     "Use `inhw migrate`, which lets the VM arrive on virtio."
                 )
         file.write(ledger)
+        # libvirt wants them bound before it calls the `start` hook.
+        for mac in definition.vfs:
+            host.bind(vfs[mac])
     return {mac: vfs[mac] for mac in definition.vfs}
 
 
@@ -75,7 +79,8 @@ def start(host: Host, definition: Definition, now: float) -> None:
                     f"{definition.name}: its XML names VF {vf}, which is not free in this host's pool. "
                     "Remove it from the definition: inhw vm enable DOMAIN"
                 )
-            lease = Lease(vf, definition.uuid, definition.name, mac, Phase.RESERVED, now)
+            rate = vf_rate(nic.outbound_kbits) if (nic := definition.interfaces.get(mac)) else 0
+            lease = Lease(vf, definition.uuid, definition.name, mac, Phase.RESERVED, now, rate)
             file.write(file.ledger.with_lease(lease))
             host.connect(lease)
             host.steer(lease, Steering.BOTH)

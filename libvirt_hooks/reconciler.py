@@ -12,11 +12,11 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from libvirt_hooks import editing
-from libvirt_hooks.domain import Teaming, vf_alias
+from libvirt_hooks.domain import Teaming, vf_alias, vf_rate
 from libvirt_hooks.errors import LibvirtUnavailable, VmError
 from libvirt_hooks.interfaces import Domain, Host, HostView, Hypervisor, choose, free_vfs
 from libvirt_hooks.releasing import release
-from libvirt_hooks.states import DRIVER_SECONDS, Action, Reason, Situation, Step, VfState, decide
+from libvirt_hooks.states import DRIVER_SECONDS, UNNEGOTIATED, Action, Reason, Situation, Step, VfState, decide
 from ovs_flows.errors import OvsError
 from ovs_flows.steering import Steering
 from store import leases
@@ -103,7 +103,7 @@ class Reconciler:
             now=self._clock(),
             lease=lease,
             vf_state=view.vf_states[lease.vf] if lease else VfState(),
-            active=None if domains is None else domain is not None,
+            active=None if domains is None or (domain and not domain.answering) else domain is not None,
             taken_by_other=lease is not None and lease.vf in _passed_through(domains or {}),
         )
         if domain is None:
@@ -123,7 +123,8 @@ class Reconciler:
         elif uuid in holds:
             obstacle = Reason.MIGRATING
         elif definition.interfaces[mac].alias not in guest.negotiated:
-            obstacle = Reason.NO_FAILOVER
+            obstacle = Reason.FAILOVER_UNKNOWN if guest.failover_unknown else Reason.NO_FAILOVER
+        interface = definition.interfaces.get(mac)
         seen = replace(
             seen,
             running=domain.running,
@@ -131,6 +132,7 @@ class Reconciler:
             plugged=definition.vfs.get(mac),
             outdated=definition.has_old_teaming(mac),
             obstacle=obstacle,
+            max_rate=vf_rate(interface.outbound_kbits if interface else 0, tap.policing_kbits if tap else 0),
         )
         pair = _Pair(uuid, mac, seen, domain, tap.bridge if tap else None, detail)
         if decide(seen) == [Action.TAKE] and self._free_vf(pair, ledger, domains or {}) is None:
@@ -160,8 +162,9 @@ class Reconciler:
                 if uuid in read.guests and uuid not in ledger.guests:
                     continue  # it has stopped since
                 domain = domains[uuid]
-                guest = replace(_guest(ledger, domain), name=domain.definition.name, nics=nics, hold=holds.get(uuid))
-                ledger = ledger.with_guest(uuid, guest)
+                guest = replace(_guest(ledger, domain), name=domain.definition.name, nics=nics)
+                # A hold is answered only when no VF can still be on its way into the guest.
+                ledger = ledger.with_guest(uuid, replace(guest, hold=holds.get(uuid)) if domain.answering else guest)
                 if domain.job is None:
                     ledger = ledger.ending_migration(uuid, "failed", now)
                 elif domain.job.migration and uuid not in holds:
@@ -206,7 +209,7 @@ class Reconciler:
                 if hypervisor and lease and step in (Action.ATTACH, Action.DETACH):
                     self._hotplug(hypervisor, pair, lease, step)
         except (VmError, HostError) as error:
-            if Action.ATTACH in steps and not isinstance(error, LibvirtUnavailable):
+            if {Action.ATTACH, Action.LIMIT} & set(steps) and not isinstance(error, LibvirtUnavailable):
                 with leases.locked() as file:
                     self._cool_down(file, pair, Reason.PLUG_FAILED, str(error))
             raise
@@ -231,6 +234,9 @@ class Reconciler:
                 logger.info("%s: delivering to %s", pair, step)
         elif step is Action.CONNECT:
             self._host.connect(lease)
+        elif step is Action.LIMIT:
+            self._host.limit(limited := replace(lease, max_rate=pair.seen.max_rate))
+            file.write(file.ledger.with_lease(limited))
         elif step is Action.ANNOUNCE:
             self._host.announce(lease)
         elif step is Action.PROBE:
@@ -252,6 +258,7 @@ class Reconciler:
         self._host.wait_for_datapath()
         if step is Action.DETACH:
             logger.info("%s: unplugging VF %s", pair, lease.vf)
+            self._host.replay_after_unplug(lease)
             hypervisor.detach(pair.uuid, vf_alias(pair.mac))
         else:
             logger.info("%s: plugging VF %s", pair, lease.vf)
@@ -273,7 +280,15 @@ def note_failover(uuid: str, name: str, run: int, standby: str | None) -> None:
         if guest is None or guest.run != run:
             guest = Guest(name, run)
         negotiated = tuple(sorted({*guest.negotiated, standby})) if standby else ()
-        file.write(file.ledger.with_guest(uuid, replace(guest, negotiated=negotiated, rests={})))
+        file.write(
+            file.ledger.with_guest(uuid, replace(guest, negotiated=negotiated, rests={}, failover_unknown=False))
+        )
+
+
+def note_failover_unknown(domain: Domain) -> None:
+    with leases.locked() as file:
+        guest = replace(_guest(file.ledger, domain), failover_unknown=True)
+        file.write(file.ledger.with_guest(domain.definition.uuid, guest))
 
 
 def _guest(ledger: Ledger, domain: Domain) -> Guest:
@@ -287,7 +302,7 @@ def _passed_through(domains: Mapping[str, Domain]) -> set[str]:
 
 def _report(pair: _Pair) -> NicReport:
     seen = pair.seen
-    reason = None if seen.plugged and seen.obstacle is Reason.NO_FAILOVER else seen.obstacle
+    reason = None if seen.plugged and seen.obstacle in UNNEGOTIATED else seen.obstacle
     # With no rules of ours, the bridge delivers to the half that it last heard from.
     steering = seen.steering or (Steering.BOTH if seen.plugged else Steering.TAP)
     return NicReport(str(steering), seen.plugged is not None, reason and str(reason), pair.detail)
@@ -296,7 +311,7 @@ def _report(pair: _Pair) -> NicReport:
 def _changing(pair: _Pair) -> bool:
     """Whether the next change will come with no event: the end of an arrival, or the guest's first frame on its VF."""
     seen, installed = pair.seen, pair.seen.vf_state.installed
-    if pair.domain and pair.domain.job:
+    if pair.domain and pair.domain.job and pair.domain.answering:
         return seen.running and not pair.domain.job.outgoing
     return (
         seen.vf_state.driven

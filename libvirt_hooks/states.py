@@ -31,15 +31,21 @@ class Reason(str, Enum):
     NO_DRIVER = "no-driver"
     PLUG_FAILED = "plug-failed"
     NO_FAILOVER = "no-failover"
+    FAILOVER_UNKNOWN = "failover-unknown"
     NO_FREE_VF = "no-free-vf"
 
     __str__ = str.__str__
+
+
+# These keep a guest from getting a VF, and never take one away: a guest that reboots has yet to negotiate again.
+UNNEGOTIATED = (Reason.NO_FAILOVER, Reason.FAILOVER_UNKNOWN)
 
 
 class Action(Enum):
     TAKE = auto()  # lease a free VF
     ADOPT = auto()  # record a VF that the guest has already
     CONNECT = auto()  # set the VF up, and add its ports
+    LIMIT = auto()  # set the VF's rate
     ANNOUNCE = auto()
     PROBE = auto()
     ATTACH = auto()
@@ -72,13 +78,14 @@ class Situation:
     now: float
     lease: Lease | None = None
     vf_state: VfState = VfState()
-    active: bool | None = False  # None: libvirt can't be asked
+    active: bool | None = False  # None: libvirt can't be asked, or is still busy with this domain's QEMU
     running: bool = False
     busy: bool = False  # a migration, a save or a change to the host rules out hotplug
     plugged: str | None = None  # the VF in the domain's live XML
     outdated: bool = False  # it was plugged under another teaming
     taken_by_other: bool = False  # the leased VF is in the live XML of another domain or device
     obstacle: Reason | None = None
+    max_rate: int = 0  # that the VF is to have
 
     @property
     def settled(self) -> bool:
@@ -133,26 +140,31 @@ def _without_vf(seen: Situation, lease: Lease) -> list[Step]:
     if seen.settled and seen.obstacle is None:
         # Connecting again is cheap, and a reset of the PF clears the MAC without a trace in the ports.
         meanwhile = Steering.BOTH if vf.can_do_both else Steering.TAP
-        return [Action.CONNECT, meanwhile, Action.ANNOUNCE, Phase.PLUGGING, Action.ATTACH]
+        return [*_limit(seen, lease), Action.CONNECT, meanwhile, Action.ANNOUNCE, Phase.PLUGGING, Action.ATTACH]
     return on_tap if lease.phase in (Phase.IDLE, Phase.RESERVED) else [*on_tap, Phase.IDLE]
 
 
 def _with_vf(seen: Situation, lease: Lease) -> list[Step]:
     vf = seen.vf_state
     asked = lease.phase is Phase.UNPLUGGING
-    leaving = asked or seen.outdated or seen.obstacle not in (None, Reason.NO_FAILOVER)
+    leaving = asked or seen.outdated or seen.obstacle not in (None, *UNNEGOTIATED)
     steps: list[Step] = []
     if vf.has_tap:
         steps = _steer_by_evidence(seen, may_offload=not (leaving or seen.busy))
     if leaving:
         due = not asked or seen.now >= lease.since + ASK_AGAIN_SECONDS
         return [*steps, Phase.UNPLUGGING, Action.DETACH] if seen.settled and due else steps
+    steps = [*_limit(seen, lease), *steps]
     phase = Phase.UNDRIVEN if seen.settled and not vf.driven else Phase.PLUGGED
     if phase is not lease.phase:
         return [*steps, phase]
     if phase is Phase.UNDRIVEN and seen.now >= lease.since + DRIVER_SECONDS:
         return [*steps, Action.GIVE_UP]
     return steps
+
+
+def _limit(seen: Situation, lease: Lease) -> list[Step]:
+    return [] if lease.max_rate == seen.max_rate else [Action.LIMIT]
 
 
 def _steer_by_evidence(seen: Situation, may_offload: bool) -> list[Step]:

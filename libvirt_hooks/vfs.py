@@ -6,10 +6,11 @@ from collections.abc import Iterator
 
 from store import journal
 from store.config import Config, NicConfig
-from switchdev import links, pci, sysfs
+from switchdev import links, pci, sysfs, vf_rates
 from switchdev.errors import HostError
 from switchdev.model import Inventory, Link, Nic, Vf
 from switchdev.usage import is_held
+from switchdev.vf_rates import Rates
 
 VFIO = "vfio-pci"
 NO_MAC = "00:00:00:00:00:00"
@@ -36,17 +37,31 @@ def pool(config: Config, inventory: Inventory) -> Iterator[tuple[NicConfig, Nic,
             yield from ((wanted, nic, vf) for vf in nic.vfs if vf.index in wanted.vm_pool and vf.representor)
 
 
-def prepare(inventory: Inventory, address: str, mac: str, mtu: int | None) -> str:
+def bind(address: str) -> None:
+    """Give the VF to vfio-pci, where it stays until `clear`."""
+    driver = sysfs.link_name(sysfs.pci_device(address) / "driver")
+    if "vfio" in (driver or ""):
+        return
+    if not (sysfs.ROOT / "bus/pci/drivers" / VFIO).is_dir():
+        raise HostError(f"the {VFIO} driver is not loaded, though inhw.service asks for it. Run: modprobe {VFIO}")
+    sysfs.write(sysfs.pci_device(address) / "driver_override", VFIO)
+    if driver:
+        pci.unbind(address)
+    pci.bind(address)
+    if sysfs.link_name(sysfs.pci_device(address) / "driver") != VFIO:
+        raise HostError(f"{VFIO} did not take VF {address}. See that the IOMMU is on, and read the kernel's log.")
+
+
+def limit(inventory: Inventory, address: str, max_rate: int) -> None:
+    uplink, vf, _ = _represented(inventory, address)
+    _set_rate(uplink, vf, max_rate)
+
+
+def prepare(inventory: Inventory, address: str, mac: str, mtu: int | None, max_rate: int) -> str:
     """Ready a VF for a guest, and return its representor's name."""
-    uplink, vf, representor = _find(inventory, address) or (None, None, None)
-    if uplink is None or vf is None or representor is None:
-        raise HostError(f"VF {address} has no representor. Bring its NIC to switchdev mode: inhw apply")
-    if "vfio" not in (vf.driver or ""):
-        # Bound by us, it stays bound when unplugged. libvirt would hand it, with the VM's MAC, to the host's driver.
-        sysfs.write(sysfs.pci_device(address) / "driver_override", VFIO)
-        if vf.driver:
-            pci.unbind(address)
-        pci.bind(address)
+    uplink, vf, representor = _represented(inventory, address)
+    bind(address)
+    _set_rate(uplink, vf, max_rate)
     if vf.mac != mac:
         links.set_vf_mac(uplink, vf.index, mac)
     if mtu and representor.mtu != mtu:
@@ -65,10 +80,23 @@ def clear(inventory: Inventory, address: str) -> None:
         links.set_up(representor, False)
     if vf.mac != NO_MAC:
         links.set_vf_mac(uplink, vf.index, NO_MAC)
+    _set_rate(uplink, vf, 0)
     if vf.driver:
         pci.unbind(address)
     if vf.driver_override:
         sysfs.write(sysfs.pci_device(address) / "driver_override", "")
+
+
+def _set_rate(uplink: Link, vf: Vf, max_rate: int) -> None:
+    if vf_rates.read(uplink).get(vf.index, Rates()).maximum != max_rate:
+        vf_rates.write(uplink, vf.index, Rates(maximum=max_rate))
+
+
+def _represented(inventory: Inventory, address: str) -> tuple[Link, Vf, Link]:
+    uplink, vf, representor = _find(inventory, address) or (None, None, None)
+    if uplink is None or vf is None or representor is None:
+        raise HostError(f"VF {address} has no representor. Bring its NIC to switchdev mode: inhw apply")
+    return uplink, vf, representor
 
 
 def _find(inventory: Inventory, address: str) -> tuple[Link, Vf, Link | None] | None:

@@ -34,7 +34,8 @@ class PairPort:
     ofport: int | None = None  # None until ovs-vswitchd has seen it, and -1 when it can't open the device
     policy: dict[str, Any] = field(default_factory=dict)  # as the database spells it
     ids: dict[str, str] = field(default_factory=dict)  # the interface's external_ids
-    limited: bool = False
+    has_qos: bool = False
+    policing_kbits: int = 0  # the limit on what the bridge takes from it
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,8 @@ def build_ports(roots: list[Row], bridges: list[Row], ports: list[Row], interfac
             ofport=next(iter(members(interface["ofport"])), None),
             policy={column: row[column] for column in POLICY},
             ids=dict(interface["external_ids"][1]),
-            limited=bool(members(row["qos"]) or interface["ingress_policing_rate"]),
+            has_qos=bool(members(row["qos"])),
+            policing_kbits=interface["ingress_policing_rate"],
         )
         marks = dict(row["external_ids"][1])
         if OWNER.items() <= marks.items() and VF_KEY in marks:

@@ -1,6 +1,7 @@
-"""The running ovs-vswitchd: whether it offloads, and restarting it."""
+"""The running ovs-vswitchd: whether it offloads, waiting for it, and restarting it."""
 
 import contextlib
+import re
 import shlex
 import shutil
 import subprocess
@@ -13,6 +14,7 @@ from ovs_flows.errors import OvsError
 UNITS = ("openvswitch-switch.service", "openvswitch.service")  # Debian's and Red Hat's
 RESTART_SECONDS = 300
 START_SECONDS = 60
+REVALIDATOR_REST = 0.5  # between rounds. A change of the rules cuts it short.
 
 
 def is_offloading() -> bool:
@@ -26,6 +28,17 @@ def is_offloading() -> bool:
 def purge_flows() -> None:
     """Drop the datapath's cached flows. The next packet of each sets it up again."""
     appctl.call("revalidator/purge", timeout=60)
+
+
+def wait_for_revalidation() -> None:
+    """Return when the datapath's flows follow the OpenFlow rules as they are now."""
+    # The first round may have begun before the rules changed.
+    for _ in range(2):
+        rounds_ms = re.findall(r"dump duration\s*: (\d+)ms", appctl.call("upcall/show"))
+        if len(rounds_ms) == 1:
+            appctl.call("revalidator/wait")
+        else:  # OVS refuses that command when it has two datapaths, as with a userspace bridge
+            time.sleep(REVALIDATOR_REST + max(map(int, rounds_ms), default=0) / 1000)
 
 
 def restart_command(configured: Sequence[str]) -> Sequence[str]:

@@ -108,6 +108,11 @@ def packet(frame: bytes, port: int) -> str:
     return f"packet-out in_port=controller packet={frame.hex()} actions=output:{port}"
 
 
+def packet_from(frame: bytes, port: int) -> str:
+    """As if that port had sent it."""
+    return f"packet-out in_port={port} packet={frame.hex()} actions=resubmit(,0)"
+
+
 def _add(layout: Layout, priority: int, match: str, actions: str) -> str:
     return f"flow add cookie={layout.cookie:#x},priority={priority},reset_counts,{match},actions={actions}"
 

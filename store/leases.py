@@ -40,6 +40,7 @@ class Lease:
     mac: str
     phase: Phase
     since: float
+    max_rate: int = 0  # in Mbit/s, as set on the VF; 0 is no limit
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,7 @@ class Guest:
     nics: dict[str, NicReport] = field(default_factory=dict)  # by MAC
     hold: str | None = None  # the hold that `nics` takes into account
     migrating_since: float | None = None  # only for a migration that `inhw migrate` does not count itself
+    failover_unknown: bool = False  # nobody heard it negotiate, and its QEMU can't be asked
 
 
 @dataclass(frozen=True)
@@ -89,6 +91,7 @@ class Ledger:
     version: int = VERSION
     boot_id: str = ""
     drained: bool = False
+    drain_is_temporary: bool = False
     leases: tuple[Lease, ...] = ()
     last_leased: str = ""
     guests: dict[str, Guest] = field(default_factory=dict)  # by UUID
@@ -138,8 +141,15 @@ class Ledger:
         return replace(self, migrations=self.migrations | {result: Tally(tally.count + 1, tally.seconds + seconds)})
 
     def in_boot(self, boot_id: str) -> Ledger:
-        """No VM outlives a boot. A drain does, since NIC maintenance often takes one."""
-        return self if boot_id == self.boot_id else Ledger(boot_id=boot_id, drained=self.drained)
+        """No VM outlives a boot. A drain does unless it is temporary, since NIC maintenance often takes one."""
+        if boot_id == self.boot_id:
+            return self
+        return Ledger(boot_id=boot_id, drained=self.drained and not self.drain_is_temporary)
+
+    def draining(self, temporary: bool) -> Ledger:
+        """A temporary drain does not shorten one that was meant to last."""
+        lasting = self.drained and not self.drain_is_temporary
+        return replace(self, drained=True, drain_is_temporary=temporary and not lasting)
 
 
 def load() -> Ledger:

@@ -17,6 +17,7 @@ from dataclasses import replace
 from agent.bringup import checkpoint
 from agent.bringup.checkpoint import UNIT, Checkpoint, Phase
 from agent.bringup.observe import Observed
+from agent.console import own_python
 from agent.console.exits import Exit, Failure
 from agent.console.terminal import complain
 from ovs_flows.service import UNITS
@@ -46,7 +47,7 @@ def begin(host: Observed, network: Network, at_risk: Network) -> None:
 
 def _start_timer() -> None:
     # It has to find the same inhw and the same Open vSwitch, however this one was installed or started.
-    environment = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    environment = own_python.environment()
     environment |= {name: value for name, value in os.environ.items() if name == "OVS_RUNDIR"}
     command = [
         *("systemd-run", "--quiet", "--collect", f"--unit={UNIT.format(os.getpid())}"),

@@ -5,40 +5,29 @@ from typing import Any
 
 import click
 
-from agent.console.exits import Exit
+from agent.console.exits import Exit, require_root
 from agent.console.terminal import complain, show, show_json
-from agent.options.shared import config_option, json_option, timeout_option
-
-# libvirt's name for each option that is passed on to it.
-_FLAGS = {"auto_converge": "AUTO_CONVERGE", "copy_storage": "NON_SHARED_DISK", "tls": "TLS", "unsafe": "UNSAFE"}
-_PARAMETERS = {"bandwidth": "BANDWIDTH", "migrate_uri": "URI"}
+from agent.options.migration import for_libvirt, migration_options
 
 
 @click.command("migrate")
 @click.argument("domain")
 @click.argument("uri")
-@click.option("--require-vf", is_flag=True, help="Refuse a destination where the VM would run on virtio.")
-@click.option("--bandwidth", type=click.IntRange(1, 1 << 40), metavar="MIB", help="At most this many MiB a second.")
 @click.option("--migrate-uri", metavar="URI", help="Where the memory goes, such as tcp://10.0.0.2.")
-@click.option("--auto-converge", is_flag=True, help="Slow a guest that changes its memory too fast.")
-@click.option("--copy-storage", is_flag=True, help="Copy disks that the hosts don't share.")
-@click.option("--tls", is_flag=True, help="Encrypt the memory on its way.")
-@click.option("--unsafe", is_flag=True, help="Migrate even if libvirt doubts that the disks are shared safely.")
-@timeout_option
-@config_option
-@json_option
+@migration_options
 def command(domain: str, uri: str, require_vf: bool, timeout: float, as_json: bool, **options: Any) -> Exit:
     """Live-migrate a VM and its definition to the libvirt at URI, such as qemu+ssh://hv2/system.
 
     Ctrl-C or a failure leaves it here, with its VFs back.
     """
-    from agent.vms.migration import Request, migrate
-    from agent.vms.waiting import local_libvirt
+    from agent.console.progress import Bars
+    from agent.vms import detached
+    from agent.vms.migration import Request
 
-    flags = [name for option, name in _FLAGS.items() if options[option]]
-    parameters = {name: options[option] for option, name in _PARAMETERS.items() if options[option]}
-    with local_libvirt("migrate") as source:
-        result = migrate(source, domain, uri, Request(flags, parameters, require_vf, timeout), complain)
+    require_root("migrate")
+    order = detached.Order(domain, uri, Request(*for_libvirt(options), require_vf, timeout), may_prompt=True)
+    with detached.Interrupts() as interrupts, Bars() as bars, bars.bar(domain) as advance:
+        result = detached.migrate(order, interrupts, complain, advance)
     if as_json:
         show_json({"schema": 1, "domain": domain, **asdict(result)})
     else:

@@ -68,18 +68,20 @@ def status(domains: Sequence[str], config_path: Path | None, as_json: bool) -> E
 
 
 @command.command()
+@click.option("--temporary", is_flag=True, help="End the drain at the next boot.")
 @timeout_option
 @config_option
-def drain(timeout: float, config_path: Path | None) -> None:
+def drain(temporary: bool, timeout: float, config_path: Path | None) -> None:
     """Move every VM to virtio and return all VFs, for NIC maintenance. It lasts over reboots, until undrain."""
     from agent.vms.waiting import require_service, wait_for
-    from store import leases
+    from store import lease_locks, leases
 
     require_root("vm drain")
     if leases.load().leases:
         require_service()
-    with leases.locked() as file:
-        file.write(replace(file.ledger, drained=True))
+    if lease_locks.vm_job_is_running() or not temporary:
+        with leases.locked() as file:
+            file.write(file.ledger.draining(temporary))
     if not wait_for(lambda: not leases.load().leases, timeout):
         left = ", ".join(f"{lease.name} ({lease.vf}, {lease.phase})" for lease in leases.load().leases)
         raise Failure(Exit.FINDING, f"still leased after {timeout:g} s: {left}. The service keeps trying.")
@@ -87,20 +89,25 @@ def drain(timeout: float, config_path: Path | None) -> None:
 
 
 @command.command()
+@click.option("--temporary", is_flag=True, help="End only a temporary drain, and don't wait for the VFs.")
 @timeout_option
 @config_option
-def undrain(timeout: float, config_path: Path | None) -> None:
+def undrain(temporary: bool, timeout: float, config_path: Path | None) -> None:
     """Give the VMs their VFs back, and try again where plugging one had failed."""
     from agent.vms.waiting import has_settled, require_service, wait_for
     from store import leases
 
     require_root("vm undrain")
+    if temporary and not leases.load().drain_is_temporary:
+        return
     with leases.locked() as file:
         guests = {
             uuid: replace(guest, rests={}, nics={mac: replace(nic, reason=None) for mac, nic in guest.nics.items()})
             for uuid, guest in file.ledger.guests.items()
         }
-        file.write(replace(file.ledger, drained=False, guests=guests))
+        file.write(replace(file.ledger, drained=False, drain_is_temporary=False, guests=guests))
+    if temporary:
+        return
     if guests:
         require_service()
     wait_for(lambda: all(has_settled(leases.load(), uuid) for uuid in guests), timeout)

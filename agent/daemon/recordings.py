@@ -16,6 +16,7 @@ import sys
 import time
 from pathlib import Path
 
+from agent.console import own_python
 from store import history
 
 MIB = 1 << 20
@@ -58,8 +59,7 @@ class Recording:
         self._deadline = time.monotonic() + LONGEST_SECONDS
         self._errors = os.fdopen(os.memfd_create("errors"), "w+", errors="replace")  # a pipe could fill
         options = [f"--output={history.DIRECTORY / name}", *([f"--config={config.absolute()}"] if config else [])]
-        # A package's launcher adds to sys.path. COLUMNS would wrap the messages.
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), "COLUMNS": "0"}
+        environment = os.environ | own_python.environment() | {"COLUMNS": "0"}  # a width would wrap the messages
         environment.pop("NOTIFY_SOCKET", None)
         try:
             self._process = subprocess.Popen(
@@ -68,7 +68,7 @@ class Recording:
                 stdout=subprocess.DEVNULL,
                 stderr=self._errors,
                 env=environment,
-                cwd="/",  # since -m puts it on the path of modules
+                cwd="/",
             )
         except OSError:
             self._errors.close()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import threading
 import time
@@ -14,11 +15,14 @@ from agent.daemon.log import Conditions
 from agent.daemon.state import VmMetrics
 from agent.vms import pool_offer
 from libvirt_hooks import vfs
-from libvirt_hooks.connection import Connection, Failover
+from libvirt_hooks.connection import Connection, QemuEvent
+from libvirt_hooks.domain import mac_of_alias
+from libvirt_hooks.domain_calls import DomainCalls
 from libvirt_hooks.errors import VmError
 from libvirt_hooks.host import LinuxHost
 from libvirt_hooks.interfaces import Domain, free_vfs
-from libvirt_hooks.reconciler import Outcome, Reconciler, note_failover
+from libvirt_hooks.reconciler import Outcome, Reconciler, note_failover, note_failover_unknown
+from libvirt_hooks.states import Reason
 from ovs_flows.errors import OvsError
 from ovs_flows.rpc import run_directory
 from store import lease_locks, leases
@@ -49,7 +53,8 @@ class VmJob:
         self._held = contextlib.ExitStack()
         self._has_lock = False
         self._connection: Connection | None = None
-        self._events: deque[Failover] = deque()
+        self._calls: DomainCalls | None = None
+        self._events: deque[QemuEvent] = deque()
         self._woken = threading.Event()
         self._unasked: set[str] = set()
         self._offer: pool_offer.PoolOffer | None = None
@@ -57,10 +62,24 @@ class VmJob:
         self._last_signs: object = None
         self._due = 0.0
 
-    def wake(self, event: Failover | None = None) -> None:
-        if event:
+    def wake(self, event: QemuEvent | None = None) -> None:
+        if event and event.kind in ("FAILOVER_NEGOTIATED", "RESET"):
             self._events.append(event)
+        if event and event.kind != "RESET":
+            threading.Thread(target=self._react, args=[event], name="changeover", daemon=True).start()
         self._woken.set()
+
+    def _react(self, event: QemuEvent) -> None:
+        """Packets are being lost, so this does not wait for a pass."""
+        try:
+            if event.kind != "UNPLUG_PRIMARY":
+                # An arriving guest's QEMU reports the negotiation as it loads the devices: the source has stopped,
+                # and the guest has yet to resume. If the migration fails after that, the source's RESUME corrects it.
+                self._host.announce_domain(event.uuid)
+            elif lease := leases.load().lease_of(event.uuid, mac_of_alias(event.device) or ""):
+                self._host.replay_after_unplug(lease)
+        except (OvsError, StoreError) as error:
+            logger.warning("%s may lose some packets: %s", event.name, error)
 
     def __call__(self) -> float:
         config = self._config()
@@ -97,10 +116,10 @@ class VmJob:
             self._woken.clear()
             self._last_signs = self._read_signs()
             self._take_events()
-            outcome = self._reconciler.run(connection, lease_locks.holds())
+            outcome = self._reconciler.run(self._calls, lease_locks.holds())
             self._watch(outcome)
-            if connection:
-                outcome.again |= self._catch_up(connection, outcome)
+            if connection and self._calls:
+                outcome.again |= self._catch_up(connection, self._calls, outcome)
             if not outcome.again or outcome.problems:
                 break
         problems += outcome.problems
@@ -112,35 +131,33 @@ class VmJob:
     def _connect(self, problems: list[str]) -> Connection | None:
         if self._connection and not self._connection.alive:
             self._connection.close()
-            self._connection = self._offer = None
+            self._connection = self._calls = self._offer = None
         if self._connection is None:
             try:
                 with contextlib.ExitStack() as on_failure:
                     connection = on_failure.enter_context(Connection())
                     connection.subscribe(self.wake)
-                    self._unasked = set(connection.domains())
+                    self._unasked = set(connection.outlines())
                     on_failure.pop_all()
-                self._connection = connection
+                self._connection, self._calls = connection, DomainCalls(connection, self.wake)
             except VmError as error:
                 problems.append(str(error))
         return self._connection
 
     def _take_events(self) -> None:
         while self._events:
-            note_failover(*self._events[0])
+            event = self._events[0]
+            note_failover(event.uuid, event.name, event.run, event.device)
             self._events.popleft()
 
-    def _catch_up(self, connection: Connection, outcome: Outcome) -> bool:
+    def _catch_up(self, connection: Connection, calls: DomainCalls, outcome: Outcome) -> bool:
         """Learn what domains negotiated while nobody listened. Return whether any was looked at."""
         self._unasked &= outcome.domains.keys()
         domains = [outcome.domains[uuid] for uuid in self._unasked]
         ready = [domain for domain in domains if domain.definition.enabled and not domain.job]
         for domain in ready:
             self._unasked.remove(domain.definition.uuid)
-            try:
-                _ask_about_failover(connection, domain)
-            except VmError as error:
-                logger.warning("%s stays on virtio until its guest reboots: %s", domain.definition.name, error)
+            calls.start(domain.definition.uuid, functools.partial(_ask_about_failover, connection, domain))
         return bool(ready)
 
     def _watch(self, outcome: Outcome) -> None:
@@ -176,7 +193,13 @@ class VmJob:
         counts = Counter(dict.fromkeys(self._host.pool_pfs(), 0))
         counts.update(vf.pf for vf in free)
         self._publish(VmMetrics(not problems, ledger, dict(counts)))
-        current = pool_offer.PoolOffer(ledger.drained, tuple(free), outcome.view.bridges)
+        waiting = frozenset(
+            uuid
+            for uuid, guest in ledger.guests.items()
+            for nic in guest.nics.values()
+            if nic.reason == Reason.NO_FREE_VF
+        )
+        current = pool_offer.PoolOffer(ledger.drained, tuple(free), outcome.view.bridges, waiting)
         if connection and current != self._offer:
             self._offer = current
             try:
@@ -191,8 +214,15 @@ def _ask_about_failover(connection: Connection, domain: Domain) -> None:
     for mac, nic in definition.interfaces.items():
         if not (mac in definition.enabled and nic.standby and nic.alias and nic.alias not in known):
             continue
-        if mac in definition.vfs or connection.accepted_failover(definition.uuid, nic.alias):
+        try:
+            accepted = mac in definition.vfs or connection.accepted_failover(definition.uuid, nic.alias)
+        except VmError as error:
+            logger.warning("%s: %s", definition.name, error)
+            accepted = None
+        if accepted:
             note_failover(definition.uuid, definition.name, domain.run, nic.alias)
+        elif accepted is None:
+            note_failover_unknown(domain)
 
 
 def _modified(path: Path) -> int | None:

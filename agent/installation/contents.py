@@ -8,7 +8,8 @@ import click
 
 from agent.installation.manual import completion, man_page
 
-UNITS = ("inhw.service", "inhw-apply.service", "inhw-early.service")
+# In the order in which to stop them: while the service runs, stopping the last unplugs the VMs' VFs.
+UNITS = ("inhw.service", "inhw-apply.service", "inhw-early.service", "inhw-guests.service")
 HOOK = "etc/libvirt/hooks/qemu.d/inhw"
 RULES = "79-inhw-representors.rules"
 NAMER = "inhw-representor-name"

@@ -64,8 +64,7 @@ def uninstall(cli: click.Command, root: Path, dry_run: bool, force: bool) -> Exi
     tree.remove_empty(root, [f"{manifest.DIRECTORY}/monitoring", manifest.DIRECTORY])
     if not _is_running(root) or not plan.edits:
         return Exit.FINE
-    running = [unit for unit in present if _has_run(unit)]
-    return _run(*([("systemctl", "stop", *running)] if running else []), *RELOAD)
+    return _run(*(("systemctl", "stop", unit) for unit in present if _has_run(unit)), *RELOAD)
 
 
 def _carry_out(root: Path, plan: Plan, dry_run: bool) -> None:

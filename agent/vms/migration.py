@@ -1,30 +1,26 @@
-"""`inhw migrate`: check the destination, unplug, migrate on virtio, and see the VF come back at either end."""
+"""One migration: check the destination, unplug, migrate on virtio, and see the VF come back at either end."""
 
 from __future__ import annotations
 
 import contextlib
-import signal
-import sys
-import threading
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor, wait
+from collections.abc import Callable, Collection
+from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 from typing import Any
 
-from rich.console import Console
-from rich.progress import BarColumn, DownloadColumn, Progress, TimeElapsedColumn
-
 from agent.vms import pool_offer
+from agent.vms.placement import Destination, on_both_hosts, take_vfs
 from agent.vms.waiting import has_settled, require_service, unplugged, wait_for
 from libvirt_hooks.connection import Connection
 from libvirt_hooks.domain import Definition
+from libvirt_hooks.domain_calls import READ_SECONDS, in_background
 from libvirt_hooks.errors import VmError
-from libvirt_hooks.interfaces import Domain, choose
+from libvirt_hooks.interfaces import Domain
+from libvirt_hooks.states import Reason
 from store import lease_locks, leases
 
 PROGRESS_SECONDS = 0.5
-STOPPING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 @dataclass(frozen=True)
@@ -41,30 +37,37 @@ class Result:
     seconds: float
     vfs: dict[str, str | None]  # by MAC, on the host where the VM now is
     error: str | None = None
+    pause_seconds: float | None = None
 
 
-def shortfall(definition: Definition, offer: pool_offer.PoolOffer | None) -> str | None:
-    """Why the VM would arrive without all of its VFs. Raises if it could not arrive at all."""
-    if offer is None:
-        return "inhw is not looking after VMs there" if definition.enabled else None
-    free = list(offer.free)
-    for mac in definition.enabled:
-        if (interface := definition.interfaces.get(mac)) is None:
-            continue
-        if interface.bridge and not interface.refusal and interface.bridge not in offer.bridges:
-            raise VmError(f"the destination has no Open vSwitch bridge {interface.bridge}. Add it to its config.")
-        if vf := choose(free, interface.bridge):
-            free.remove(vf)
-    missing = len(definition.enabled) - len(offer.free) + len(free)
-    if not missing:
-        return None
-    return "it is drained" if offer.drained else f"it has no free VF for {missing} of {len(definition.enabled)} NICs"
+@dataclass(frozen=True)
+class Operator:
+    """Whoever asked for the migration. Their first interrupt cancels it, and a later one ends the wait for VFs."""
+
+    say: Callable[[str], None]
+    advance: Callable[[int, int], None]  # bytes done, and in all
+    interrupts: Callable[[], int]
+    has_left: Callable[[], bool]
+
+    def interrupts_from_now(self) -> Callable[[], bool]:
+        before = self.interrupts()
+        return lambda: self.has_left() or self.interrupts() > before
+
+    def cancelled(self) -> bool:
+        return self.has_left() or self.interrupts() > 0
+
+
+def read_destination(connection: Connection, uri: str) -> Destination:
+    return Destination(uri, pool_offer.read(connection), connection.networks(), active=connection.active_uuids())
 
 
 def movable(source: Connection, name: str) -> Domain:
-    domain = source.domain(source.find(name))
-    if domain is None:
+    uuid = source.find(name)
+    if (silent := source.silent_seconds(uuid)) > READ_SECONDS:
+        raise VmError(_hung(silent))
+    if (domain := source.domain(uuid)) is None:
         raise VmError(f"{name} is not running.")
+    name = domain.definition.name
     if domain.job:
         raise VmError(f"{name} is busy with another job. See: virsh domjobinfo")
     if domain.definition.vfs:
@@ -76,73 +79,90 @@ def movable(source: Connection, name: str) -> Domain:
     return domain
 
 
-def migrate(source: Connection, name: str, uri: str, request: Request, say: Callable[[str], None]) -> Result:
-    domain = movable(source, name)
-    definition, uuid = domain.definition, domain.definition.uuid
-    with Connection(uri) as destination:
-        if destination.domain(uuid):
-            raise VmError(f"{name} is already running at {uri}. Name another host.")
-        lack = shortfall(definition, pool_offer.read(destination))
+def migrate(
+    source: Connection, connect: Callable[[str], Connection], name: str, uri: str, request: Request, operator: Operator
+) -> Result:
+    domain, say = movable(source, name), operator.say
+    definition, uuid, name = domain.definition, domain.definition.uuid, domain.definition.name
+    with connect(uri) as destination:
+        there = read_destination(destination, uri)
+        if uuid in there.active:
+            same = destination.host_uuid() == source.host_uuid()
+            raise VmError(f"{uri} is this host. Name another." if same else on_both_hosts(name, uri))
+        _, lack = take_vfs(definition, there)
         if lack and request.require_vf:
             raise VmError(f"{name} stays here: at the destination it would have no VF, since {lack}.")
         if lack:
             say(f"{name} will run on virtio at the destination, since {lack}.")
         flags = ["LIVE", *request.flags, *(("PERSIST_DEST", "UNDEFINE_SOURCE") if source.stored_xml(uuid) else ())]
-        with _cancel_on_signals() as cancel:
-            say(f"Unplugging the VFs of {name}." if definition.vfs else f"{name} has no VF to unplug.")
-            started, moved, error = time.monotonic(), False, None
-            try:
-                with unplugged(domain, request.timeout, cancel.is_set):
-                    if not cancel.is_set():
-                        say(f"Migrating {name}.")
-                        _transfer(
-                            source, uuid, lambda: source.migrate(uuid, destination, flags, request.parameters), cancel
-                        )
-                        moved = True
-            except VmError as failure:
-                error = None if cancel.is_set() else str(failure)
-            result = "completed" if moved else "failed" if error else "cancelled"
-            seconds = time.monotonic() - started
-            with leases.locked() as file:
-                file.write(file.ledger.counting_migration(result, seconds) if definition.enabled else file.ledger)
-            cancel.clear()
-            if not moved and lease_locks.vm_job_is_running():
-                say(f"{name} stays here. Waiting for its VFs to come back.")
-                wait_for(lambda: cancel.is_set() or has_settled(leases.load(), uuid), request.timeout)
-            elif moved and not lack and len(definition.vfs) == len(definition.enabled):
+        say(f"Unplugging the VFs of {name}." if definition.vfs else f"{name} has no VF to unplug.")
+        wanted = _wanting_vfs(definition)
+        started, moved, error = time.monotonic(), False, None
+        try:
+            with unplugged(domain, request.timeout, operator.cancelled):
+                if not operator.cancelled():
+                    say(f"Migrating {name}.")
+                    transfer = in_background(lambda: source.migrate(uuid, destination, flags, request.parameters))
+                    _follow(source, uuid, transfer, request.timeout, operator)
+                    moved = True
+        except VmError as failure:
+            error = None if operator.cancelled() else str(failure)
+        result = "completed" if moved else "failed" if error else "cancelled"
+        seconds, pause, stop = time.monotonic() - started, None, operator.interrupts_from_now()
+        with leases.locked() as file:
+            file.write(file.ledger.counting_migration(result, seconds) if definition.enabled else file.ledger)
+        if moved:
+            with contextlib.suppress(VmError):
+                pause = destination.last_pause_seconds(uuid)
+            if wanted and not lack:
                 say(f"{name} has moved. Waiting for the destination's VFs.")
-                wait_for(lambda: cancel.is_set() or all(_vfs(destination, definition).values()), request.timeout)
-        return Result(result, seconds, _vfs(destination if moved else source, definition), error)
+                wait_for(lambda: stop() or _has_arrived(destination, definition, wanted), request.timeout)
+        elif lease_locks.vm_job_is_running() and source.silent_seconds(uuid) <= READ_SECONDS:
+            say(f"{name} stays here. Waiting for its VFs to come back.")
+            wait_for(lambda: stop() or has_settled(leases.load(), uuid), request.timeout)
+        return Result(result, seconds, _vfs(destination if moved else source, definition), error, pause)
+
+
+def _wanting_vfs(definition: Definition) -> set[str]:
+    """The NICs that have a VF here, or would if this host had one for them."""
+    guest = leases.load().guests.get(definition.uuid)
+    unserved = (Reason.NO_FREE_VF, Reason.DRAINED, None)
+    waiting = {mac for mac, nic in guest.nics.items() if nic.reason in unserved} if guest else set()
+    return (waiting | definition.vfs.keys()) & set(definition.enabled)
+
+
+def _has_arrived(destination: Connection, definition: Definition, wanted: Collection[str]) -> bool:
+    """It has those VFs, or another VM has taken the last."""
+    vfs = _vfs(destination, definition)
+    if all(vfs.get(mac) for mac in wanted):
+        return True
+    offer = pool_offer.read(destination)
+    return offer is None or definition.uuid in offer.waiting
 
 
 def _vfs(connection: Connection, definition: Definition) -> dict[str, str | None]:
     domain = None
     with contextlib.suppress(VmError):
-        domain = connection.domain(definition.uuid)
+        domain = connection.outline(definition.uuid)
     return {mac: domain.definition.vfs.get(mac) if domain else None for mac in definition.enabled}
 
 
-@contextlib.contextmanager
-def _cancel_on_signals() -> Iterator[threading.Event]:
-    """A flag and no exception, since a cancel can come too late to matter."""
-    cancel = threading.Event()
-    with contextlib.ExitStack() as stack:
-        for number in STOPPING_SIGNALS:
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
-                stack.callback(signal.signal, number, signal.signal(number, lambda *_: cancel.set()))
-        yield cancel
-
-
-def _transfer(source: Connection, uuid: str, work: Callable[[], None], cancel: threading.Event) -> None:
-    columns = (BarColumn(), DownloadColumn(binary_units=True), TimeElapsedColumn())
-    progress = Progress(*columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty())
-    with ThreadPoolExecutor(1) as pool, progress:
-        task = progress.add_task("", total=None)
-        transfer = pool.submit(work)
+def _follow(source: Connection, uuid: str, transfer: Future[None], timeout: float, operator: Operator) -> None:
+    def steer() -> None:
         while not wait([transfer], PROGRESS_SECONDS).done:
             with contextlib.suppress(VmError):  # the job has yet to start, or has just ended
-                if cancel.is_set():
+                if operator.cancelled():
                     source.abort_job(uuid)
-                elif sys.stderr.isatty() and (job := source.job(uuid)):
-                    progress.update(task, completed=job.processed, total=job.processed + job.remaining or None)
+                elif job := source.job(uuid):
+                    operator.advance(job.processed, job.processed + job.remaining)
+
+    # Its calls wait for QEMU too.
+    in_background(steer)
+    while not wait([transfer], READ_SECONDS).done:
+        if (silent := source.silent_seconds(uuid)) > timeout:
+            raise VmError(_hung(silent))
     transfer.result()
+
+
+def _hung(seconds: float) -> str:
+    return f"the VM's QEMU has not answered libvirt for {seconds:.0f} s. See: virsh domcontrol"

@@ -25,6 +25,8 @@ EXPLANATIONS = {
     Reason.DRAINED: "the host is drained. End that with: inhw vm undrain",
     Reason.MIGRATING: "it is being migrated or saved",
     Reason.NO_FAILOVER: "the guest has not accepted failover. It needs Linux 4.18 or later, with net_failover",
+    Reason.FAILOVER_UNKNOWN: "it started while the service was down, and QEMU can't say whether the guest accepted "
+    "failover, as before QEMU 7.2. Reboot the guest, or migrate it",
     Reason.NO_FREE_VF: "the pool has no free VF for its bridge. Add one to vm_pool, and run: inhw apply",
 }
 
@@ -67,28 +69,43 @@ def choose_nics(definition: Definition, macs: Sequence[str]) -> tuple[list[str],
 
 
 def enable(connection: Connection, uuid: str, macs: Sequence[str], teaming: Teaming | None) -> list[str]:
-    stored, live = connection.stored_xml(uuid), connection.domain(uuid)
-    definition = parse(stored) if stored else live.definition if live else None
-    if definition is None:
-        raise VmError("the domain has just gone.")
-    chosen, left_out = choose_nics(definition, macs)
-    teaming = teaming or definition.teaming
+    stored, live = connection.stored_xml(uuid), connection.outline(uuid)
     if stored:
-        connection.define(editing.enable(stored, chosen, teaming))
+        stored, chosen, teaming, lines = enabled_xml(stored, macs, teaming)
+        connection.define(stored)
+    elif live:
+        (chosen, lines), teaming = choose_nics(live.definition, macs), teaming or live.definition.teaming
+    else:
+        raise VmError("the domain has just gone.")
     if live:
         connection.set_live_metadata(uuid, editing.metadata(chosen, teaming))
-    return left_out
+    return lines
+
+
+def enabled_xml(xml: str, macs: Sequence[str], teaming: Teaming | None) -> tuple[str, list[str], Teaming, list[str]]:
+    """The new stored definition, its pairs and its teaming, and a line on each NIC that is left out or adopted."""
+    before = parse(xml)
+    adoptable = [mac for mac, nic in before.interfaces.items() if nic.adoptable]
+    chosen, lines = choose_nics(parse(editing.without_own_primaries(xml, adoptable)), macs)
+    adopted = [mac for mac in chosen if mac in adoptable]
+    xml = editing.without_own_primaries(xml, adopted)
+    # Whoever teamed a NIC by hand migrates it with libvirt alone, and that must go on working.
+    teaming = teaming or (Teaming.TRANSIENT if adopted else before.teaming)
+    if adopted:
+        vfs = ", ".join(sorted(before.passed_through - parse(xml).passed_through)) or "of a libvirt network"
+        lines.append(f"{before.name}: adopted {', '.join(adopted)}. The pool's VFs now take the place of VF {vfs}.")
+    return editing.enable(xml, chosen, teaming), chosen, teaming, lines
 
 
 def disable(connection: Connection, uuid: str) -> None:
     if (stored := connection.stored_xml(uuid)) and ((known := parse(stored)).enabled or known.vfs):
         connection.define(editing.disable(stored))
-    if (live := connection.domain(uuid)) and live.definition.enabled:
+    if (live := connection.outline(uuid)) and live.definition.enabled:
         connection.set_live_metadata(uuid, None)
 
 
 def read_status(connection: Connection, uuid: str, ledger: Ledger) -> VmStatus | None:
-    stored, live = connection.stored_xml(uuid), connection.domain(uuid)
+    stored, live = connection.stored_xml(uuid), connection.outline(uuid)
     guest = ledger.guests.get(uuid) if lease_locks.vm_job_is_running() else None
     return status(parse(stored) if stored else None, live.definition if live else None, guest.nics if guest else {})
 
@@ -107,7 +124,7 @@ def status(stored: Definition | None, live: Definition | None, reports: dict[str
         if stored.vfs:
             missing.append("its stored definition names a VF that was only lent. Remove it: inhw vm enable")
     if live and not missing:
-        unready = any(mac not in live.interfaces or not live.interfaces[mac].standby for mac in macs)
+        unready = any(not nic or not nic.standby or nic.hand_teamed for nic in map(live.interfaces.get, macs))
         if unready or live.spare_ports < len(live.enabled) - len(live.vfs):
             missing.append("a restart: shut the VM down and start it. A reboot from inside is not enough")
         elif any(map(live.has_old_teaming, macs)):

@@ -26,6 +26,7 @@ class PoolOffer:
     drained: bool
     free: tuple[PoolVf, ...]
     bridges: frozenset[str]  # those of Open vSwitch
+    waiting: frozenset[str] = frozenset()  # the domains that go without a VF until one comes free
 
 
 def encode(offer: PoolOffer) -> str:

@@ -55,9 +55,10 @@ fi
 %preun
 if [ "$1" = 0 ]; then
     systemctl --no-reload --quiet disable inhw.service || :
-    # None of the units does anything to the host when it stops.
+    # Once the service has stopped, none of the units does anything to the host when it stops.
     if [ -d /run/systemd/system ]; then
         systemctl stop %{units} || :
+        systemctl stop inhw-guests.service || :
     fi
     find /usr/lib/inhw -name __pycache__ -type d -prune -exec rm -rf {} +
 fi

@@ -56,6 +56,7 @@ def test_a_plain_start_gives_the_guest_an_offloaded_vf(rig):
     ports = rig.here.json("inhw check --json --interval 0", check=False)["ports"]
     named = {port["name"]: port["vm"] for port in ports if port["vm"]}
     assert named == {"vnet0": "guest", rig.representor[rig.here]: "guest"}
+    assert rig.here.sh("stat -c %U /proc/$(< /run/libvirt/qemu/guest.pid)/").out.strip() == "libvirt-qemu"
 
 
 def test_a_guest_that_unloads_its_driver_stays_reachable_and_both_keeps_to_its_vlan(rig):
@@ -83,18 +84,22 @@ def test_a_guest_that_unloads_its_driver_stays_reachable_and_both_keeps_to_its_v
     assert_offloaded(rig)
 
 
-def test_ctrl_c_leaves_the_guest_here_with_its_vf(rig):
-    command = f"inhw migrate guest {rig.uri()} --unsafe --bandwidth 1"
+def test_ssh_may_ask_on_the_terminal_and_ctrl_c_there_leaves_the_guest_here_with_its_vf(rig):
+    rig.here.sh("cd /root/.ssh; cp id_ed25519 plain; ssh-keygen -q -p -a 1 -N secret -f id_ed25519")
+    command = f"python3 -IS /opt/nested/typist.py secret inhw migrate guest {rig.uri()} --unsafe --bandwidth 1"
     rig.here.sh(f"{command} > /tmp/migrate.log 2>&1 & echo $! > /tmp/migrate.pid")
     rig.there.until("sleep 2; grep -q 'starting up' /var/log/libvirt/qemu/guest.log", timeout=300)
+    rig.here.sh("mv /root/.ssh/plain /root/.ssh/id_ed25519")
     assert leases(rig.there) == [(rig.vf[rig.there], MAC)]
     rig.here.sh(
         """until grep -q 'initiating migration' /var/log/libvirt/qemu/guest.log; do sleep 0.5; done
-        kill -INT $(< /tmp/migrate.pid)""",
+        kill -USR1 $(< /tmp/migrate.pid)""",
         timeout=300,
     )
-    rig.here.until("sleep 2; grep 'Migration of guest' /tmp/migrate.log", timeout=300)
-    assert "Migration of guest cancelled" in rig.here.read("/tmp/migrate.log")
+    rig.here.until("sleep 2; grep ^status /tmp/migrate.log", timeout=300)
+    screen = rig.here.read("/tmp/migrate.log")
+    assert "passphrase" in screen and "Migration of guest cancelled" in screen and "status 1" in screen
+    assert "Traceback" not in screen
     assert_offloaded(rig)
     wait_for_metric(rig.here, 'inhw_migrations_total{result="cancelled"} 1.0')
 
@@ -109,11 +114,14 @@ def test_inhw_migrate_there(rig):
     wait_for_metric(rig.there, 'inhw_migrations_total{result="completed"} 1.0')
 
 
-def test_drain_and_undrain_with_transient_teaming(rig):
+def test_a_drain_loses_no_ping_and_undrain_works_with_transient_teaming(rig):
+    first = max(rig.probes(50).sent)
     rig.here.sh("inhw vm drain", timeout=SLOW)
     assert plugged(rig.here) == []
     assert_returned(rig, rig.here)
+    last = max(rig.probes(50).sent)
     rig.wait_for_answers()
+    assert set(range(first, last)) - rig.probes().answered.keys() == set(), "the unplug lost these pings"
     rig.here.sh("inhw vm enable guest --teaming transient; inhw vm undrain", timeout=SLOW)
     assert_offloaded(rig)
 
@@ -212,9 +220,11 @@ def test_a_saved_guest_holds_no_vf_and_gets_them_again_when_it_is_restored(rig):
     assert_twin_on_its_vfs(host)
 
 
-def test_a_bandwidth_limit_takes_that_nics_vf_away_and_the_guest_stays_reachable(rig):
+def test_an_outbound_limit_goes_to_the_vf_and_an_inbound_one_takes_the_vf_away(rig):
     host = rig.hv2
     host.sh(f"virsh domiftune twin {twin.MAC} --live --outbound 10000", timeout=SLOW)
+    host.until(f"sleep 1; ip link show p0 | grep '{twin.MAC}.*max_tx_rate 80Mbps'", timeout=120)
+    host.sh(f"virsh domiftune twin {twin.MAC} --live --inbound 10000", timeout=SLOW)
     wait(lambda: [mac for _, mac in leases(host)] == [twin.OVN_MAC], "one VF to be returned", timeout=200)
     (vm,) = host.json("inhw vm status twin --json", check=False)["vms"]
     (limited,) = (nic for nic in vm["nics"] if nic["mac"] == twin.MAC)

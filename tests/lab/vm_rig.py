@@ -1,7 +1,7 @@
 """Two hypervisors with libvirt, and a nested Linux guest on a VFIO VF. Shared by the tests and the benchmark.
 
 The guest, a peer on a VF of hv1, and the tunnel between the hosts are all in VLAN 10. Memory migrates over the
-card's second port.
+card's second port, where the hosts reach each other by ssh. QEMU runs as libvirt's own user.
 """
 
 import json
@@ -11,13 +11,13 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from tests.lab.labkit import kernels
+from tests.lab.labkit import kernels, openssh
 from tests.lab.labkit.cache import LAB, digest, stage, step
 from tests.lab.labkit.qemu import accelerator
 from tests.lab.labkit.root import chroot, root
 
 MAC, ADDRESS, STANDBY = "52:54:00:00:00:50", "192.0.2.50", "ua-standby"
-POOL_INDEX = {"hv1": 1, "hv2": 2}
+POOLS = {"hv1": [1], "hv2": [2]}
 HOOK = "/etc/libvirt/hooks/qemu.d/inhw"
 SLOW = 600
 
@@ -67,7 +67,7 @@ device = "0000:01:00.0"
 vfs = {vfs}
 address = "198.51.100.{here}/24"
 mtu = 1600
-vm_pool = [{pool}]
+vm_pool = {pool}
 {peer}
 [[tunnel]]
 name = "vx0"
@@ -85,34 +85,36 @@ PEER = '[[nic.vf]]\nindex = 0\nbridge = "br0"\nvlan = 10\n'
 SET_UP = """
 printf '203.0.113.%d hv%d\\n' 1 1 2 2 | cat - <(grep localhost /etc/hosts) > /tmp/hosts; cp /tmp/hosts /etc/hosts
 ip address add 203.0.113.${HOSTNAME#hv}/24 dev p1; ip link set p1 up
-printf '%s\\n' 'auth_tcp = "none"' 'host_uuid_source = "smbios"' 'keepalive_interval = -1' >> /etc/libvirt/libvirtd.conf
-printf '%s\\n' 'security_driver = "none"' 'user = "root"' 'group = "root"' 'namespaces = []' 'cgroup_controllers = []' \
+printf '%s\\n' 'host_uuid_source = "smbios"' 'keepalive_interval = -1' >> /etc/libvirt/libvirtd.conf
+printf '%s\\n' 'security_driver = "none"' 'namespaces = []' 'cgroup_controllers = []' \
     'stdio_handler = "file"' 'seccomp_sandbox = 0' >> /etc/libvirt/qemu.conf
 echo 'keepalive_interval = -1' >> /etc/libvirt/libvirt.conf
+echo 0 > /proc/sys/fs/protected_regular  # the consoles' files in /tmp change owners
 echo 'LIBVIRTD_ARGS=' > /etc/default/libvirtd
 # libvirt would probe every emulator, and start every driver.
 find /usr/bin -name 'qemu-system-*' ! -name qemu-system-x86_64 -delete
 rm /usr/lib/*/libvirt/connection-driver/*_{nodedev,nwfilter,storage}.so
 sed s,/usr/bin/,/usr/local/bin/, /opt/inhw/src/agent/installation/qemu-hook |
     install -D /dev/stdin /etc/libvirt/hooks/qemu.d/inhw
-(systemctl start libvirtd-tcp.socket libvirtd; virsh domcapabilities > /dev/null) &
+(systemctl start libvirtd; virsh domcapabilities > /dev/null) &
 inhw apply
 ovs-vsctl set Open_vSwitch . other_config:max-idle=60000
 wait $!
 """
 DIAGNOSE = """
 set +e
-journalctl -o short-precise -u inhw -u libvirtd -n 30 --no-hostname
+journalctl -o short-precise -u inhw -u libvirtd -n 60 --no-hostname
 tr -d ' \\n' < /var/lib/inhw/leases.json; echo
 ovs-ofctl dump-flows br0; ovs-appctl fdb/show br0; ovs-appctl dpctl/dump-flows --names
 timeout 20 virsh dumpxml guest --xpath '//hostdev'
-tail -n 5 /var/log/libvirt/qemu/guest.log /tmp/guest.console /tmp/probe.log /tmp/migrate.log /tmp/twin.*
+tail -n 5 /var/log/libvirt/qemu/guest.log /tmp/guest.console /tmp/probe-*.log /tmp/migrate.log /tmp/twin.*
 """
 
 
 def build_guest():
     """Call it before the lab starts: it may have a kernel to compile."""
     lean = kernels.files("lean")
+    openssh.programs()
 
     def build(directory):
         for file in (lean / "vmlinux", *lean.rglob("mlx5_core.ko"), LAB / "nested/init"):
@@ -170,11 +172,13 @@ class Probes:
     sent: dict[int, float]
     answered: dict[int, float]
     echoed: int
+    repeated: list[int]  # the number of each answer that was not the first
 
 
 class Rig:
-    def __init__(self, hosts, probes_a_second=4):
-        self.rate = probes_a_second
+    def __init__(self, hosts, probes_a_second=4, pools=POOLS):
+        """`vf` and `representor` are those of each host's last pool VF."""
+        self.rate, self.pools = probes_a_second, pools
         self.hosts = self.hv1, self.hv2 = tuple(hosts)
         self.here, self.there = self.hosts
         self.vf, self.representor = {}, {}
@@ -190,20 +194,27 @@ class Rig:
         self.hv1.sh(start, stdin=domain_xml(quick), timeout=SLOW)
         self._set_up(self.hv2, guest)
         self.hv2.sh("systemctl start inhw", timeout=SLOW)
+        openssh.connect(self.hosts)
         self.hv1.sh("vf_netns $LAB_PF0 0 peer 192.0.2.1/24")
         self.hv1.sh("until grep -q 'guest is up' /tmp/guest.console; do sleep 2; done", timeout=2 * SLOW)
         self.start_probe()
 
-    def start_probe(self):
-        self.hv1.until(f"ip netns exec peer ping -c1 -W5 {ADDRESS}", timeout=SLOW)
-        probe = f"ip netns exec peer nice -n -10 python3 -IS /opt/nested/probe.py {ADDRESS} {self.rate}"
-        self.hv1.sh(f": > /tmp/probe.log; {probe} >> /tmp/probe.log 2>&1 & echo $! > /tmp/probe.pid")
+    def set_up_both(self, guest, peer):
+        self.on_both(lambda host: self._set_up(host, guest, peer if host is self.hv1 else ""))
+        openssh.connect(self.hosts)
+
+    def start_probe(self, address=ADDRESS, namespace="peer"):
+        self.hv1.until(f"ip netns exec {namespace} ping -c1 -W5 {address}", timeout=SLOW)
+        probe = f"ip netns exec {namespace} nice -n -10 python3 -IS /opt/nested/probe.py {address} {self.rate}"
+        files = f"/tmp/probe-{address}"
+        self.hv1.sh(f": > {files}.log; {probe} >> {files}.log 2>&1 & echo $! > {files}.pid")
 
     def _set_up(self, host, guest, peer=""):
-        here, index = int(host.name[-1]), POOL_INDEX[host.name]
-        config = CONFIG.format(vfs=index + 1, here=here, there=3 - here, pool=index, peer=peer)
+        here, index = int(host.name[-1]), self.pools[host.name][-1]
+        config = CONFIG.format(vfs=index + 1, here=here, there=3 - here, pool=self.pools[host.name], peer=peer)
         host.write("/etc/inhw/config.toml", config)
-        host.put(LAB / "nested/probe.py", "/opt/nested/probe.py")
+        for name in ("probe.py", "typist.py"):
+            host.put(LAB / "nested" / name, f"/opt/nested/{name}")
         for name in ("vmlinux", "initrd"):
             host.put(guest / name, f"/opt/nested/{name}")
         host.sh(SET_UP, timeout=SLOW)
@@ -219,24 +230,26 @@ class Rig:
         self.here, self.there = self.there, self.here
 
     def uri(self):
-        return f"qemu+tcp://{self.there.name}/system"
+        return f"qemu+ssh://{self.there.name}/system"
 
     def in_guest(self, script):
         return self.hv1.sh(f"ip netns exec peer busybox nc {ADDRESS} 23", stdin=f"{script}\nexit\n").out
 
-    def probes(self, lines="+1"):
-        log = self.hv1.sh(f"kill -0 $(< /tmp/probe.pid); tail -n {lines} /tmp/probe.log").out
-        events = {"sent": {}, "answered": {}, "echoed": {}}
+    def probes(self, lines="+1", address=ADDRESS):
+        log = self.hv1.sh(f"kill -0 $(< /tmp/probe-{address}.pid); tail -n {lines} /tmp/probe-{address}.log").out
+        events, repeated = {"sent": {}, "answered": {}, "echoed": {}}, []
         for kind, number, moment in re.findall(r"^(sent|answered|echoed) (\d+) ([\d.]+)\n", log, re.M):
+            if int(number) in events[kind]:
+                repeated.append(int(number))
             events[kind].setdefault(int(number), float(moment))
-        return Probes(events["sent"], events["answered"], max(events["echoed"], default=0))
+        return Probes(events["sent"], events["answered"], max(events["echoed"], default=0), repeated)
 
-    def wait_for_answers(self):
+    def wait_for_answers(self, address=ADDRESS):
         """A ping sent from now on is answered, and so is all that the one TCP connection has sent until now."""
-        last = max(wait(lambda: self.probes(200).sent, "the first probe"))
+        last = max(wait(lambda: self.probes(200, address).sent, "the first probe"))
 
         def answered():
-            probes = self.probes(200)
+            probes = self.probes(200, address)
             return max(probes.answered, default=0) > last and probes.echoed > last // self.rate
 
         wait(answered, "the guest to answer", timeout=300)

@@ -1,5 +1,6 @@
 """Domain XML, the hook's entry point, the ledger on disk, and what the commands say."""
 
+import contextlib
 import subprocess
 import sys
 from dataclasses import replace
@@ -8,10 +9,8 @@ from pathlib import Path
 import pytest
 
 from agent.console.exits import Exit, Failure
-from agent.vms import pairs, pool_offer
-from agent.vms.migration import shortfall
-from agent.vms.pool_offer import PoolOffer
-from libvirt_hooks import editing, operations, vfs
+from agent.vms import pairs
+from libvirt_hooks import editing, host, operations, vfs
 from libvirt_hooks.domain import Teaming, parse
 from libvirt_hooks.errors import VmError
 from libvirt_hooks.interfaces import PoolVf
@@ -19,6 +18,7 @@ from store import lease_locks, leases
 from store.errors import LockBusy, StoreError
 from store.leases import Lease, Ledger, NicReport, Phase
 from switchdev import sysfs
+from switchdev.errors import HostError
 from tests.unit.vm_world import POOL, UUID, World
 
 MAC, OTHER = "52:54:00:00:00:0a", "52:54:00:00:00:0b"
@@ -64,7 +64,8 @@ def test_enable_drops_a_lent_vf_from_a_stored_definition():
 @pytest.mark.parametrize(
     ("extra", "words"),
     [
-        ('<bandwidth><inbound average="1"/></bandwidth>', "bypass its <bandwidth>"),
+        ('<bandwidth><inbound average="1"/></bandwidth>', "bypass its inbound <bandwidth>"),
+        ('<bandwidth><outbound average="124"/></bandwidth>', "below 1 Mbit/s"),
         ('<filterref filter="clean-traffic"/>', "bypass its <filterref>"),
         ('<link state="down"/>', "link is set down"),
         ('<alias name="ua-a"/></interface><interface><teaming persistent="ua-a"/>', "did not add"),
@@ -96,16 +97,79 @@ def test_status_says_what_is_missing():
     assert "vm_pool" in pairs.status(stored, stored, {MAC: NicReport(reason="no-free-vf")}).nics[0].detail
 
 
-def test_the_destination_is_judged_by_its_notice():
-    definition = parse(editing.enable(domain(), [MAC, OTHER], Teaming.AGENT))
-    offer = PoolOffer(False, tuple(PoolVf(vf, "pf", frozenset({"br0"})) for vf in POOL), frozenset({"br0", "<&"}))
-    assert pool_offer.decode(pool_offer.encode(offer)) == offer
-    assert pool_offer.decode("<network/>") is None
-    assert shortfall(definition, offer) is None
-    assert shortfall(definition, replace(offer, free=offer.free[:1])) == "it has no free VF for 1 of 2 NICs"
-    assert "not looking after" in shortfall(definition, None)
-    with pytest.raises(VmError, match="no Open vSwitch bridge br0"):
-        shortfall(definition, replace(offer, bridges=frozenset()))
+HAND_TEAMED = '<link state="down"/><teaming type="persistent"/><alias name="ua-backup0"/>'
+SOURCE = '<source><address type="pci" domain="0x0000" bus="0x03" slot="0x02" function="0x5"/></source>'
+TRANSIENT = '<teaming type="transient" persistent="ua-backup0"/>'
+PRIMARY = f'<interface type="hostdev"><mac address="{MAC}"/>{SOURCE}{TRANSIENT}</interface>'
+
+
+@pytest.mark.parametrize(
+    ("primary", "words"),
+    [
+        (PRIMARY, "0000:03:02.5"),
+        (f'<hostdev type="pci">{SOURCE}{TRANSIENT}</hostdev>', "0000:03:02.5"),
+        (PRIMARY.replace("hostdev", "network").replace(SOURCE, '<source network="vfs"/>'), "of a libvirt network"),
+    ],
+)
+def test_a_nic_that_was_teamed_by_hand_is_adopted(primary, words):
+    by_hand = domain(HAND_TEAMED, primary)
+    assert "did not add" in parse(by_hand).interfaces[MAC].refusal
+    xml, chosen, teaming, (line,) = pairs.enabled_xml(by_hand, [MAC], None)
+    seen = parse(xml)
+    assert (chosen, teaming, seen.refusal(MAC), seen.passed_through) == ([MAC], Teaming.TRANSIENT, None, frozenset())
+    assert words in line and seen.interfaces[MAC].alias == "ua-backup0"
+    assert "a restart" in pairs.status(seen, replace(parse(by_hand), enabled=(MAC,)), {}).missing[0]
+
+
+@pytest.mark.parametrize(
+    ("extra", "primary", "macs"),
+    [
+        ("", PRIMARY, [OTHER]),
+        ('<filterref filter="clean-traffic"/>', PRIMARY, []),
+        ("", PRIMARY.replace(SOURCE, f'{SOURCE}<vlan><tag id="7"/></vlan>'), []),
+    ],
+)
+def test_a_hand_teamed_nic_that_is_not_paired_keeps_its_vf(extra, primary, macs):
+    xml, chosen, teaming, _ = pairs.enabled_xml(domain(HAND_TEAMED + extra, primary), macs, None)
+    assert (chosen, teaming) == ([OTHER], Teaming.AGENT)
+    assert primary in xml and HAND_TEAMED in xml
+
+
+@pytest.mark.parametrize(("networks", "vf"), [({"tenants": "br0"}, POOL[1]), ({"tenants": "br9"}, None), ({}, None)])
+def test_the_migrate_hook_finds_the_bridge_behind_a_network(monkeypatch, networks, vf):
+    world = World(monkeypatch)
+    world.networks = networks
+    world.pool = lambda: [PoolVf(POOL[0], "pf0", frozenset({"br1"})), PoolVf(POOL[1], "pf1", frozenset({"br0"}))]
+    xml = teamed().replace('<source bridge="br0"/>', '<source network="tenants"/>')
+    with contextlib.suppress(VmError):
+        operations.arrive(world, parse(xml), 0)
+    assert {lease.vf for lease in world.ledger.leases} == world.bound == ({vf} if vf else set())
+
+
+def test_the_bridge_of_a_network_is_read_from_libvirts_status_file(monkeypatch, tmp_path):
+    monkeypatch.setattr(host, "NETWORK_STATUS", tmp_path)
+    (tmp_path / "tenants.xml").write_text("<networkstatus><network><bridge name='br0'/></network></networkstatus>")
+    (tmp_path / "cut.xml").write_text("<networkstatus>")
+    assert list(map(host.LinuxHost(bool).network_bridge, ("tenants", "cut", "none"))) == ["br0", None, None]
+
+
+def test_libvirt_is_never_left_to_bind_a_vf():
+    assert 'managed="no"' in teamed()
+    assert 'managed="no"' in editing.with_vfs(teamed().replace('managed="no"', 'managed="yes"'), {MAC: POOL[0]})
+
+
+def test_a_vf_is_left_alone_while_vfio_pci_is_not_loaded(monkeypatch, tmp_path):
+    monkeypatch.setattr(sysfs, "ROOT", tmp_path)
+    sysfs.pci_device(POOL[0]).mkdir(parents=True)
+    with pytest.raises(HostError, match="modprobe vfio-pci"):
+        vfs.bind(POOL[0])
+    assert not list(sysfs.pci_device(POOL[0]).iterdir())
+
+
+def test_a_temporary_drain_ends_at_the_boot_and_shortens_no_other():
+    assert not Ledger().draining(True).in_boot("next").drained
+    assert Ledger().draining(True).draining(False).in_boot("next").drained
+    assert Ledger().draining(False).draining(True).in_boot("next").drained
 
 
 def test_the_migrate_hook_rewrites_the_address_alone_and_never_shows_the_xml_on_failure(monkeypatch, capfd):

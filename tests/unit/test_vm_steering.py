@@ -8,8 +8,9 @@ from libvirt_hooks import host
 from libvirt_hooks.domain import Teaming
 from libvirt_hooks.errors import VmError
 from libvirt_hooks.interfaces import Job, PoolVf, choose
+from libvirt_hooks.reconciler import note_failover_unknown
 from libvirt_hooks.states import Action, Reason, Situation, VfState, decide
-from ovs_flows import frames, steering
+from ovs_flows import frames, service, steering
 from ovs_flows.pair_ports import PairPort, Ports, build_ports
 from ovs_flows.steering import Installed, Layout, Steering
 from store.leases import Lease, Ledger, Phase, Tally
@@ -100,6 +101,50 @@ def test_a_limit_put_on_the_tap_takes_the_vf_away(world, vm):
     world.refusal = "a VF would bypass the rate limit"
     world.settle()
     assert (vm.vfs, reasons(world)) == ({}, {MAC: "refused"})
+
+
+def test_the_lower_of_two_outbound_limits_becomes_the_vfs_rate_and_follows_changes(world, vm):
+    for vm.outbound_kbits, world.policing, rate in ((80_500, 0, 80), (80_500, 20_000, 20), (0, 0, 0)):
+        world.settle()
+        assert (vm.vfs, world.rates[VF], world.ledger.holder_of(VF).max_rate) == ({MAC: VF}, rate, rate)
+
+
+def test_a_vf_that_will_not_take_the_limit_is_taken_away(world, vm):
+    vm.outbound_kbits, world.limit_error = 80_000, "no rates here"
+    for _ in range(4):
+        world.reconcile()
+        world.let_guests_work()
+    assert (vm.vfs, reasons(world)) == ({}, {MAC: Reason.PLUG_FAILED})
+
+
+def test_a_vm_whose_qemu_hangs_keeps_its_lease_answers_no_hold_and_holds_up_no_other(world, vm):
+    other = world.boot("b", (OTHER,))
+    world.settle()
+    vm.answering, vm.vfs, world.holds = False, {}, {"a": "token"}  # as far as libvirt's XML shows
+    world.ledger = replace(world.ledger, drained=True)
+    world.settle()
+    assert (other.vfs, [lease.vf for lease in world.ledger.leases], world.replays) == ({}, [VF], [POOL[1]])
+    assert world.ledger.guests["a"].hold is None
+
+
+def test_a_guest_that_cannot_be_asked_about_failover_is_not_said_to_have_refused_it(world):
+    vm = world.boot("a", (MAC,), failover=False)
+    note_failover_unknown(world.domains()["a"])
+    world.settle()
+    assert (vm.vfs, reasons(world)) == ({}, {MAC: Reason.FAILOVER_UNKNOWN})
+    world.negotiate(vm)
+    world.settle()
+    assert vm.vfs == {MAC: VF}
+
+
+@pytest.mark.parametrize(("datapaths", "waits", "seconds"), [(1, 2, 0), (2, 0, 1.5)])
+def test_the_datapath_is_waited_for_beside_a_userspace_one_too(monkeypatch, datapaths, waits, seconds):
+    calls, slept = [], []
+    sections = ["system@ovs-system:\n  dump duration : 250ms\n", "netdev@ovs-netdev:\n  dump duration : 1ms\n"]
+    monkeypatch.setattr(service.appctl, "call", lambda command: calls.append(command) or "".join(sections[:datapaths]))
+    monkeypatch.setattr(service.time, "sleep", slept.append)
+    service.wait_for_revalidation()
+    assert (calls.count("revalidator/wait"), sum(slept)) == (waits, seconds)
 
 
 def test_a_running_vm_loses_its_vf_when_disabled_and_gets_one_when_enabled_again(world, vm):
@@ -198,6 +243,7 @@ def test_a_vf_comes_from_a_nic_that_serves_the_bridge():
         anywhere,
         None,
     ]
+    assert [choose(pool, None) for pool in ([own, anywhere], [own])] == [anywhere, None]
 
 
 # As Open vSwitch 3.5 prints them.
@@ -231,7 +277,8 @@ def test_the_state_is_read_back_only_from_a_whole_set_of_rules_for_these_ports()
         ([["ovn-remote", "tcp:192.0.2.1:6642"]], {"fail_mode": "secure"}, {}, None),
         ([], {"rstp_enable": True}, {}, "spanning tree"),
         ([], {"protocols": "OpenFlow13"}, {}, "lack OpenFlow10"),
-        ([], {}, {"ingress_policing_rate": 1000}, "rate limit on vnet0"),
+        ([], {}, {"ingress_policing_rate": 1000}, None),
+        ([], {}, {"ingress_policing_rate": 999}, "rate limit on vnet0 is below 1 Mbit/s"),
     ],
 )
 def test_a_tap_whose_policy_a_vf_would_escape_is_refused(root, bridge, interface, expected):

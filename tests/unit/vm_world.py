@@ -16,6 +16,7 @@ from ovs_flows.errors import OvsError
 from ovs_flows.steering import Installed, Steering
 from store import lease_locks, leases
 from store.errors import LockBusy
+from switchdev.errors import HostError
 
 POOL = ("0000:03:00.2", "0000:03:00.3")
 UUID = "00000000-0000-4000-8000-000000000000"
@@ -32,6 +33,8 @@ class Vm:
     run: int
     teaming: Teaming = Teaming.AGENT
     enabled: bool = True
+    outbound_kbits: int = 0
+    answering: bool = True
     running: bool = True
     job: Job | None = None
     vfs: dict[str, str] = field(default_factory=dict)  # in its XML, by MAC
@@ -45,7 +48,10 @@ class Vm:
             self.name,
             self.teaming,
             enabled=self.macs if self.enabled else (),
-            interfaces={mac: Interface(mac, f"ua-{mac}", "br0", standby=True) for mac in self.macs},
+            interfaces={
+                mac: Interface(mac, f"ua-{mac}", "br0", standby=True, outbound_kbits=self.outbound_kbits)
+                for mac in self.macs
+            },
             vfs=dict(self.vfs),
             teamed=frozenset(teamed),
             passed_through=frozenset(self.vfs.values()),
@@ -59,7 +65,8 @@ class World:
         self.now, self.runs, self.ledger = 0.0, 0, leases.Ledger()
         self.vms, self.holds = {}, {}
         self.macs, self.ports, self.rules = {}, {}, {}  # by VF
-        self.refusal = self.attach_error = None
+        self.refusal = self.attach_error = self.limit_error = None
+        self.rates, self.bound, self.networks, self.replays, self.policing = {}, set(), {}, [], 0
         self.fuse, self.on_fuse, self.locked = None, None, False
         self.aborted, self.applying = [], False
         monkeypatch.setattr(leases, "load", lambda: self.ledger)
@@ -120,7 +127,11 @@ class World:
 
     def observe(self, leased, pairs):
         self._step()
-        taps = {(vm.name, mac): Tap("tap", "br0", self.refusal, vm.name) for vm in self.vms.values() for mac in vm.macs}
+        taps = {
+            (vm.name, mac): Tap("tap", "br0", self.refusal, vm.name, self.policing)
+            for vm in self.vms.values()
+            for mac in vm.macs
+        }
         return HostView(
             {lease.vf: self._vf_state(lease) for lease in leased},
             taps,
@@ -149,11 +160,27 @@ class World:
         """QEMU opens a teamed VF only as the guest arrives."""
         return any(vf in vm.vfs.values() and (vm.running or not vm.job) for vm in self.vms.values())
 
+    def network_bridge(self, network):
+        return self.networks.get(network)
+
+    def bind(self, vf):
+        self._step()
+        self.bound.add(vf)
+
+    def limit(self, lease):
+        if self.limit_error:
+            raise HostError(self.limit_error)
+        self._step()
+        self.rates[lease.vf] = lease.max_rate
+
+    def replay_after_unplug(self, lease):
+        self.replays.append(lease.vf)
+
     def connect(self, lease):
         if lease.domain not in self.vms:
             raise OvsError("no tap")
         self._step()
-        self.macs[lease.vf] = lease.mac
+        self.macs[lease.vf], self.rates[lease.vf] = lease.mac, lease.max_rate
         self._step()
         if not self._connected(lease):
             self.rules.pop(lease.vf, None)
@@ -176,6 +203,7 @@ class World:
     def clear(self, vf):
         self._step()
         self.macs.pop(vf, None)
+        self.rates.pop(vf, None)
         self.check()
 
     def wait_for_datapath(self):
@@ -190,7 +218,10 @@ class World:
 
     def domains(self):
         self._call_libvirt()
-        return {vm.name: Domain(vm.definition(), vm.run, vm.running, vm.job) for vm in self.vms.values()}
+        return {
+            vm.name: Domain(vm.definition(), vm.run, vm.running, vm.job if vm.answering else Job(), vm.answering)
+            for vm in self.vms.values()
+        }
 
     def attach(self, domain, device):
         self._call_libvirt()

@@ -41,8 +41,9 @@ def main():
         due += 1 / rate
         while ready := select.select([icmp, stream], [], [], max(due - time.monotonic(), 0))[0]:
             if icmp in ready:
-                kind, _, identifier, answered = struct.unpack_from("!BxHHH", icmp.recv(200), IP_HEADER)
-                if (kind, identifier) == (0, IDENTIFIER):
+                packet, (sender, _) = icmp.recvfrom(200)
+                kind, _, identifier, answered = struct.unpack_from("!BxHHH", packet, IP_HEADER)
+                if (sender, kind, identifier) == (address, 0, IDENTIFIER):
                     log("answered", answered)
             if stream in ready:
                 if not (data := stream.recv(4096)):
