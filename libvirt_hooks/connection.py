@@ -209,7 +209,12 @@ class Connection(contextlib.AbstractContextManager["Connection"]):
 
     def detach(self, domain: str, alias: str) -> None:
         with self._domain(domain, "unplugging the VF") as found:
-            found.detachDeviceAlias(alias, self.api.VIR_DOMAIN_AFFECT_LIVE)
+            try:
+                found.detachDeviceAlias(alias, self.api.VIR_DOMAIN_AFFECT_LIVE)
+            except self.api.libvirtError:
+                # An earlier request may have ended meanwhile, and libvirt has no error code for that.
+                if f"<alias name='{alias}'/>" in found.XMLDesc(0):
+                    raise
 
     def abort_job(self, domain: str) -> None:
         with self._domain(domain, "aborting the job") as found:

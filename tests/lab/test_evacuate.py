@@ -175,7 +175,7 @@ def test_libvirt_guests_saves_guests_that_have_vfs(rig):
 def test_a_guest_migrates_between_two_ovn_chassis_and_is_offloaded_afterwards(rig):
     source, destination = rig.hosts
     source.sh("kill $(cat /tmp/probe-*.pid); ovs-vsctl del-br br-user")
-    destination.sh("for name in $(virsh list --name); do virsh destroy $name; done", timeout=SLOW)
+    rig.on_both(lambda host: host.sh("for name in $(virsh list --name); do virsh destroy $name; done", timeout=SLOW))
     rig.on_both(lambda host: host.sh(CHASSIS, timeout=SLOW))
     source.sh(CENTRAL, timeout=SLOW)
     bridge = "<source bridge='br0'/><virtualport type='openvswitch'/><vlan><tag id='10'/></vlan>"
@@ -193,5 +193,5 @@ def test_a_guest_migrates_between_two_ovn_chassis_and_is_offloaded_afterwards(ri
     assert [(vm["vfs"][OVN_MAC], OVN_MAC)] == leases(destination)
     representor = destination.until(f"sleep 2; {bound} | grep ^pf0vf", timeout=300).out.strip()
     rig.wait_for_answers(OVN_ADDRESS)
-    wait_for_hardware(destination, OVN_MAC, representor, "genev_sys_6081")
+    wait_for_hardware(destination, None, representor, "genev_sys_6081")
     assert leases(source) == []

@@ -18,13 +18,17 @@ def assert_returned(rig, host):
 
 
 def wait_for_hardware(host, mac, representor, inlet, timeout=120):
-    """Both ways, a guest's IPv4 flows are `in_hw`, and the NIC's counters for them grow."""
+    """Both ways, a guest's IPv4 flows are `in_hw`, and the NIC's counters for them grow.
+
+    With no `mac`, any flows count: OVN's match only some bits of it.
+    """
 
     def in_hardware():
         counts = []
         for device, key in ((representor, "src_mac"), (inlet, "dst_mac")):
             filters = [each.get("options", {}) for each in host.json(f"tc -s -j filter show dev {device} ingress")]
-            own = [each for each in filters if {key: mac, "eth_type": "ipv4"}.items() <= each.get("keys", {}).items()]
+            wanted = {"eth_type": "ipv4"} | ({key: mac} if mac else {})
+            own = [each for each in filters if wanted.items() <= each.get("keys", {}).items()]
             actions = [action for each in own if each.get("in_hw") for action in each["actions"]]
             counts.append(sum(action.get("stats", {}).get("hw_packets", 0) for action in actions))
         return counts
