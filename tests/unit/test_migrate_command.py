@@ -84,6 +84,7 @@ def test_a_failure_of_libvirt_sets_the_exit_status(with_libvirt, monkeypatch, ca
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP, signal.SIGTERM, signal.SIGKILL])
 def test_a_signal_to_the_commands_process_group_cancels_the_migration_and_spares_ssh(tmp_path, number):
     program = "import os, sys; from agent import cli; from agent.vms import detached; os.geteuid = lambda: 0; "
+    program += "import signal; signal.signal(signal.SIGHUP, signal.SIG_DFL); "  # the tests may run under nohup
     program += "detached.COMMAND = (sys.executable, '-c', sys.argv[1]); sys.exit(cli.run(sys.argv[2:]))"
     line = [sys.executable, "-c", program, STAND_IN, "migrate", str(tmp_path / "echo"), "there"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
