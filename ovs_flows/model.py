@@ -27,6 +27,11 @@ class Interface:
     external_ids: dict[str, str] = field(default_factory=dict)
     other_config: dict[str, str] = field(default_factory=dict)
 
+    @property
+    def follows_bridge_mtu(self) -> bool:
+        """Open vSwitch means it to have the least MTU of the bridge's other devices."""
+        return self.type == "internal" and self.mtu_request is None
+
 
 @record
 class Port:

@@ -150,6 +150,6 @@ def _port_mtus(step: Step, direct: Sequence[Cut], steps: Sequence[Step], host: O
 def _following(bridge: str, mtu: int, host: Observed) -> Iterator[str]:
     """Open vSwitch keeps a bridge's internal ports at the least MTU of its devices, unless they have `mtu_request`."""
     for name, (owner, _, interface) in host.switch.interface.items() if host.switch else ():
-        follows = owner.name == bridge and interface.type == "internal" and interface.mtu_request is None
+        follows = owner.name == bridge and interface.follows_bridge_mtu
         if follows and (link := host.inventory.link.get(name)) and link.mtu > mtu:
             yield name

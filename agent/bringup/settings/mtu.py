@@ -32,9 +32,7 @@ def _due(host: Observed, link: Link) -> int:
         return link.mtu
     bridge = interfaces[link.name][0].name
     leading = (
-        name
-        for name, (owner, _, each) in interfaces.items()
-        if owner.name == bridge and (each.type != "internal" or each.mtu_request is not None)
+        name for name, (owner, _, each) in interfaces.items() if owner.name == bridge and not each.follows_bridge_mtu
     )
     return min((host.inventory.link[name].mtu for name in leading if name in host.inventory.link), default=link.mtu)
 
