@@ -87,3 +87,12 @@ def lean(labs):
     """One hypervisor on our own kernel, where OVS can offload recirculation and conntrack."""
     with labs.start(kernel="lean") as hosts:
         yield hosts[0]
+
+
+@pytest.fixture
+def rig(booted, request):
+    """The module's `booted` hosts with VMs, whose state is printed when a test fails."""
+    failures = request.session.testsfailed
+    yield booted
+    if request.session.testsfailed > failures:
+        print(booted.diagnostics())

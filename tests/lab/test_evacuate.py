@@ -76,14 +76,6 @@ def booted(labs):
         yield rig
 
 
-@pytest.fixture
-def rig(booted, request):
-    failures = request.session.testsfailed
-    yield booted
-    if request.session.testsfailed > failures:
-        print(booted.diagnostics())
-
-
 def running(host):
     return host.sh("virsh list --name").out.split()
 

@@ -39,14 +39,6 @@ def booted(labs):
         yield rig
 
 
-@pytest.fixture
-def rig(booted, request):
-    failures = request.session.testsfailed
-    yield booted
-    if request.session.testsfailed > failures:
-        print(booted.diagnostics())
-
-
 @pytest.mark.core
 def test_a_plain_start_gives_the_guest_an_offloaded_vf(rig):
     assert_offloaded(rig)
