@@ -1,7 +1,6 @@
 """The running ovs-vswitchd: whether it offloads, waiting for it, and restarting it."""
 
 import contextlib
-import re
 import shlex
 import shutil
 import subprocess
@@ -10,6 +9,7 @@ from collections.abc import Sequence
 
 from ovs_flows import appctl
 from ovs_flows.errors import OvsError
+from ovs_flows.upcalls import DUMP_MILLISECONDS, TC_FLOWS
 
 UNITS = ("openvswitch-switch.service", "openvswitch.service")  # Debian's and Red Hat's
 RESTART_SECONDS = 300
@@ -22,7 +22,7 @@ def is_offloading() -> bool:
 
     Before 2.15, and from 3.7 while no flow is offloaded, the daemon doesn't tell, and this is False.
     """
-    return "offloaded flows" in appctl.call("upcall/show")
+    return TC_FLOWS.search(appctl.call("upcall/show")) is not None
 
 
 def purge_flows() -> None:
@@ -34,7 +34,7 @@ def wait_for_revalidation() -> None:
     """Return when the datapath's flows follow the OpenFlow rules as they are now."""
     # The first round may have begun before the rules changed.
     for _ in range(2):
-        rounds_ms = re.findall(r"dump duration\s*: (\d+)ms", appctl.call("upcall/show"))
+        rounds_ms = DUMP_MILLISECONDS.findall(appctl.call("upcall/show"))
         if len(rounds_ms) == 1:
             appctl.call("revalidator/wait")
         else:  # OVS refuses that command when it has two datapaths, as with a userspace bridge

@@ -1,7 +1,6 @@
 """For tests/bench/scan: what the service costs on a host that has its flows, and how soon it notices a change."""
 
-import re
-
+from ovs_flows.upcalls import TC_FLOWS
 from tests.lab.causes_rig import FLOWS
 from tests.lab.load_rig import Service
 
@@ -57,7 +56,7 @@ def _slowdown(service, seconds):
     host = service.host
     host.sh(f"ovs-ofctl add-flow br0 '{FLOW_FOR_EACH_SOURCE}'")
     turns = host.json(f"{FLOWS} installs {seconds} a b {service.pid}")
-    offloaded = int(re.search(r"offloaded flows\s*: (\d+)", host.sh("ovs-appctl upcall/show").out)[1])
+    offloaded = int(TC_FLOWS.search(host.sh("ovs-appctl upcall/show").out)[1])
     assert offloaded >= sum(each["flows"] for each in turns.values()), (offloaded, turns)
     host.sh("ovs-ofctl del-flows br0; ovs-appctl revalidator/purge", timeout=600)
     alone, beside = (turns[state]["flows"] / turns[state]["seconds"] for state in ("stopped", "running"))

@@ -11,12 +11,10 @@ from offload_checks.model.flows import Flow
 from offload_checks.model.host import DatapathPort, Upcalls
 from ovs_flows import appctl
 from ovs_flows.errors import OvsError, OvsUnavailable
+from ovs_flows.upcalls import DUMP_MILLISECONDS, LOAD, TC_FLOWS
 
 _DATAPATH = "system@ovs-system"
 _PORT = regex(r"^\s+port (\d+): (\S+)(?: \(([\w-]+))?", re.M)
-_LOAD = regex(r"^\s+flows\s*: \(current (\d+)\) \(avg \d+\) \(max (\d+)\) \(limit (\d+)\)", re.M)
-_TC_FLOWS = regex(r"^\s+offloaded flows\s*: (\d+)", re.M)
-_DUMP_DURATION = regex(r"^\s+dump duration\s*: (\d+)ms", re.M)
 _SECONDS_PER_FLOW = 0.002  # OVS answers only once it has formatted the whole dump
 
 
@@ -26,7 +24,7 @@ def parse_ports(text: str) -> tuple[DatapathPort, ...]:
 
 def parse_upcalls(text: str) -> Upcalls | None:
     text = _section(text)
-    load, tc_flows, duration = _LOAD.search(text), _TC_FLOWS.search(text), _DUMP_DURATION.search(text)
+    load, tc_flows, duration = LOAD.search(text), TC_FLOWS.search(text), DUMP_MILLISECONDS.search(text)
     if load is None:
         return None
     flows, peak, limit = map(int, load.groups())
