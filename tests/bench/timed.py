@@ -1,6 +1,7 @@
 """In the guest: `timed.py RUNS COMMAND...` runs these commands in turn, RUNS times over, and prints each one's figures.
 
 They are its median seconds, its peak memory, and the median CPU seconds that ovs-vswitchd used meanwhile.
+For inhw there is also a profile: the median seconds of each source, as its report gives them.
 `terse`, `full` and `datapath` are commands too: each reads that dump of the kernel's and discards it.
 """
 
@@ -59,12 +60,19 @@ def vswitchd_seconds():
 def run(position, text):
     before = vswitchd_seconds()
     figures = bare(text) if text in ("terse", "full", "datapath") else command(shlex.split(text), position)
-    return *figures, vswitchd_seconds() - before
+    worked = vswitchd_seconds() - before
+    sources = json.loads(Path(f"/tmp/timed.{position}").read_text())["sources"] if "inhw" in text.split() else {}
+    return *figures, worked, {name: source["seconds"] for name, source in sources.items()}
 
 
 def summary(runs):
-    seconds, peaks, vswitchd = zip(*runs, strict=True)
-    return {"seconds": statistics.median(seconds), "megabytes": max(peaks), "vswitchd": statistics.median(vswitchd)}
+    seconds, peaks, vswitchd, sources = zip(*runs, strict=True)
+    return {
+        "seconds": statistics.median(seconds),
+        "megabytes": max(peaks),
+        "vswitchd": statistics.median(vswitchd),
+        "sources": {name: statistics.median(each[name] for each in sources) for name in sources[0]},
+    }
 
 
 if __name__ == "__main__":
