@@ -13,7 +13,8 @@ BRIDGES = '[[bridge]]\nname = "br0"\n[[bridge]]\nname = "br1"\n'
 FIRST = f'[[nic]]\ndevice = "0000:01:00.0"\nvfs = 4\nbind_vfs = false\naddress = "{ADDRESS}"\n'
 UNBRIDGED = '[[nic]]\ndevice = "0000:01:00.1"\nvfs = 1\nbind_vfs = false\n'
 TUNNEL = '[[tunnel]]\nname = "vx0"\nbridge = "br1"\ntype = "vxlan"\nremote_ip = "198.51.100.2"\n'
-HOST = f'{BRIDGES}{FIRST}bridge = "br0"\n{UNBRIDGED}{TUNNEL}[metrics]\ninterval = 600\n'
+# At the default share, an emulated CPU would take these tests' events for an endless stream, and look once a minute.
+HOST = f'{BRIDGES}{FIRST}bridge = "br0"\n{UNBRIDGED}{TUNNEL}[metrics]\ninterval = 600\ncpu_share = 0.5\n'
 REPRESENTORS = [f"pf0vf{index}" for index in range(4)]
 METRICS = "curl -fsS 127.0.0.1:9947/metrics"
 DIAGNOSTICS = f"{METRICS} | grep ^inhw_drift; journalctl -u inhw -u libvirtd -n 25 -o cat; ovs-vsctl show; ip -br a"
