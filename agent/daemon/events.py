@@ -35,6 +35,7 @@ MONITOR = {
 _NEW_LINK, _DELETED_LINK, _NEW_ADDRESS, _DELETED_ADDRESS = 16, 17, 20, 21
 _HEAD = struct.Struct("=4xH10xB3xi")  # the message's type, and the family and index of a link or of an address
 _MASTER_KIND = 4
+_HAS_MASTER = netlink.attribute(links.MASTER, bytes(4))[:4]
 _CONTAINER_KINDS = frozenset({"veth", "netkit", "ipvlan", "macvlan"})
 _MOST_REMEMBERED = 1 << 14
 _READ_AT_ONCE = 64  # events, between two turns of the main loop
@@ -59,6 +60,10 @@ class LinkNews:
         if kind not in (_NEW_LINK, _DELETED_LINK):
             return True
         if family == socket.AF_BRIDGE:  # a Linux bridge's word on its port, which has events of its own too
+            return False
+        if index in self._unrelated and _HAS_MASTER not in datagram:  # a device keeps its kind
+            if kind == _DELETED_LINK:
+                self._unrelated.remove(index)
             return False
         link = netlink.attributes(datagram, netlink.HEADER.size + links.IFINFO.size)
         info = netlink.attributes(link.get(links.LINKINFO, b""))

@@ -4,10 +4,8 @@ import threading
 import time
 from collections.abc import Callable
 
+from agent.daemon.pacing import QUIET_SECONDS
 from switchdev.model import Inventory
-
-# For what changes without a link event, such as a VF's driver or a devlink parameter.
-LONGEST_SECONDS = 30.0
 
 
 class InventoryCache:
@@ -27,5 +25,5 @@ class InventoryCache:
             if self._inventory is None or self._changed or time.monotonic() > self._expires:
                 self._inventory, self._changed = None, False
                 self._inventory = self._observe()
-                self._expires = time.monotonic() + LONGEST_SECONDS
+                self._expires = time.monotonic() + QUIET_SECONDS
             return self._inventory

@@ -12,6 +12,8 @@ RESERVE_SECONDS = 600.0
 EVENT_PART = 0.1
 EVENT_CREDIT_SECONDS = 200.0
 LONGEST_REST = 60.0
+# Between two looks for what changes without an event, such as a VF's driver or a devlink parameter.
+QUIET_SECONDS = 60.0
 
 
 class Pauses(NamedTuple):

@@ -11,6 +11,7 @@ from agent.bringup.restraints import Restraint
 from agent.bringup.steps import Step
 from agent.daemon.backoff import Backoff
 from agent.daemon.log import Conditions
+from agent.daemon.pacing import QUIET_SECONDS
 from agent.daemon.settings import Settings
 from agent.daemon.state import Drift, Expiring, SharedState, State, Waiting, expiry
 from offload_checks.model.sample import Source
@@ -19,8 +20,6 @@ from store.config import Config
 from store.errors import ConfigError, LockBusy, StoreError
 from switchdev.errors import HostError
 
-# Events bring each look forward. This catches what makes none, such as a devlink parameter.
-PERIOD = 60.0
 RETRY = 3.0
 ADVICE: dict[Waiting, str] = {
     "disruptive": "It interrupts traffic, so it is left to `inhw apply`.",
@@ -71,17 +70,19 @@ class Repairer:
             {(_key(step), why): f"drift: {step.description}. {ADVICE[why]}" for step, why in steps if why in ADVICE}
         )
         now = time.monotonic()
-        drift = Expiring(tuple(Drift(step.kind, step.target, why) for step, why in steps), expiry(now, PERIOD))
+        drift = Expiring(tuple(Drift(step.kind, step.target, why) for step, why in steps), expiry(now, QUIET_SECONDS))
         self._shared.change(
-            lambda state: replace(state.with_reads({"drift": Source(now - began)}, now, PERIOD), drift=drift)
+            lambda state: replace(state.with_reads({"drift": Source(now - began)}, now, QUIET_SECONDS), drift=drift)
         )
-        return PERIOD
+        return QUIET_SECONDS
 
     def _report_failure(self, error: Exception, began: float) -> float:
         failed = Source(time.monotonic() - began, str(error).replace("\n", " "))
         self._failures.update({type(error).__name__: f"cannot compare the host with its config: {failed.error}"})
-        self._shared.change(lambda state: state.with_reads({"drift": failed}, began, PERIOD))
-        return PERIOD if isinstance(error, ConfigError) else min(max(self._shared.state.interval, RETRY), PERIOD)
+        self._shared.change(lambda state: state.with_reads({"drift": failed}, began, QUIET_SECONDS))
+        if isinstance(error, ConfigError):
+            return QUIET_SECONDS
+        return min(max(self._shared.state.interval, RETRY), QUIET_SECONDS)
 
     def _mend(self, config: Config, survey: Survey) -> list[tuple[Step, Waiting]]:
         """Repairs what may be repaired, and gives each other step with the reason that it waits."""

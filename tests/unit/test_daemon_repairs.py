@@ -76,7 +76,7 @@ def test_a_disruptive_step_is_logged_once_and_left(host, caplog):
 
 def test_a_step_that_the_planner_passes_over_is_not_retried_in_a_loop(host):
     host.steps = {Step("vfs", "pf0")}
-    assert host.look() == repairs.PERIOD
+    assert host.look() == repairs.QUIET_SECONDS
     assert host.waiting() == {"vfs": "needs-apply"}
 
 
@@ -132,7 +132,7 @@ def test_the_old_config_never_undoes_a_newer_file(host, edited, waiting):
 @pytest.mark.parametrize("restraint", get_args(Restraint)[1:])
 def test_a_step_that_is_left_alone_is_logged_once_and_takes_no_lock(host, caplog, restraint):
     host.steps, host.restraints, host.error = {PORT}, {PORT: restraint}, AssertionError("it went for the lock")
-    assert [host.look(), host.look()] == [repairs.PERIOD] * 2
+    assert [host.look(), host.look()] == [repairs.QUIET_SECONDS] * 2
     assert host.waiting() == {"port": restraint}
     assert (caplog.text.count(repairs.ADVICE[restraint]), host.shared.state.problems(0)) == (1, [])
 

@@ -163,7 +163,8 @@ def test_only_our_own_watchdog_counts():
 
 def link_event(index, kind=None, master=None, message=16, family=0):
     info = b"".join(attribute(key, f"{name}\0".encode()) for key, name in ((1, kind), (4, master)) if name)
-    body = struct.pack("=B3xi8x", family, index) + (attribute(18, info) if info else b"")
+    body = struct.pack("=B3xi8x", family, index) + attribute(10, struct.pack("=I", 3)) * bool(master)
+    body += attribute(18, info) if info else b""
     return struct.pack("=IH10x", 16 + len(body), message) + body
 
 
@@ -180,6 +181,8 @@ def test_only_the_events_of_a_container_device_outside_ovs_are_passed_over():
         (address, True),
         (link_event(7, "veth", message=17), False),
         (address, True),
+        *((link_event(7, "veth", message=message), False) for message in (16, 16, 17)),
+        (link_event(7, "vlan"), True),  # its index is free again
         *((link_event(8, kind), True) for kind in (None, "bond", "vlan", "tun", "openvswitch", "vxlan")),
         (link_event(7, "veth") + link_event(8), True),
         (b"short", True),

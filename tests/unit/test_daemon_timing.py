@@ -92,7 +92,9 @@ def test_the_inventory_is_read_again_after_an_event_or_in_time(monkeypatch):
 
     cache = inventory_cache.InventoryCache(observe)
     assert [cache.read() for _ in range(3)] == [1, 2, 2]
-    now = 31
+    now = 59
+    assert cache.read() == 2
+    now = 61
     assert cache.read() == 3
 
 
