@@ -39,17 +39,20 @@ def bare(dump):
             channel.send(netlink.HEADER.pack(16 + len(request), kind, 0x301, 1, 0) + request)
             while not buffer.startswith(DONE, channel.recv_into(buffer) - 20):
                 pass
-    return time.monotonic() - start, 0
+    return time.monotonic() - start, 0, {}
 
 
 def command(argv, position):
     """inhw's report is kept, under the position of its command."""
-    with open(f"/tmp/timed.{position}" if "inhw" in argv else os.devnull, "wb") as output:
+    report = Path(f"/tmp/timed.{position}") if "inhw" in argv else None
+    with open(report or os.devnull, "wb") as output:
         start = time.monotonic()
         _, status, usage = os.wait4(subprocess.Popen(argv, stdout=output).pid, 0)
-    if os.waitstatus_to_exitcode(status) not in ((0, 1) if "inhw" in argv else (0,)):
+    seconds = time.monotonic() - start
+    if os.waitstatus_to_exitcode(status) not in ((0, 1) if report else (0,)):
         sys.exit(f"{' '.join(argv)} failed")
-    return time.monotonic() - start, usage.ru_maxrss * 1024 / 1e6
+    sources = json.loads(report.read_text())["sources"] if report else {}
+    return seconds, usage.ru_maxrss * 1024 / 1e6, {name: source["seconds"] for name, source in sources.items()}
 
 
 def vswitchd_seconds():
@@ -60,13 +63,11 @@ def vswitchd_seconds():
 def run(position, text):
     before = vswitchd_seconds()
     figures = bare(text) if text in ("terse", "full", "datapath") else command(shlex.split(text), position)
-    worked = vswitchd_seconds() - before
-    sources = json.loads(Path(f"/tmp/timed.{position}").read_text())["sources"] if "inhw" in text.split() else {}
-    return *figures, worked, {name: source["seconds"] for name, source in sources.items()}
+    return *figures, vswitchd_seconds() - before
 
 
 def summary(runs):
-    seconds, peaks, vswitchd, sources = zip(*runs, strict=True)
+    seconds, peaks, sources, vswitchd = zip(*runs, strict=True)
     return {
         "seconds": statistics.median(seconds),
         "megabytes": max(peaks),
